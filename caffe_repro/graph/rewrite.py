@@ -1,0 +1,21 @@
+"""Pure graph-to-graph tools."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from caffe_repro.graph.ir import Graph, Node, Value
+
+
+def upstream(graph: Graph, values: Iterable[Value]) -> tuple[Node, ...]:
+    """The nodes that `values` depend on, in order."""
+    needed, nodes = set(values), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.tops):
+            needed.update(node.bottoms)
+            nodes.append(node)
+    return tuple(reversed(nodes))
+
+
+def pruned(graph: Graph, outputs: Sequence[Value]) -> Graph:
+    """Just the part of the graph that computes `outputs`."""
+    return replace(graph, nodes=upstream(graph, outputs), outputs=tuple(outputs))
