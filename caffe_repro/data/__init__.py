@@ -1,0 +1,1 @@
+"""Images and databases: reading, writing, augmenting and feeding them."""

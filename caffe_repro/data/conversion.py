@@ -1,0 +1,122 @@
+"""Image files to an LMDB that Caffe reads."""
+
+import logging
+import os
+import random
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from caffe_repro.data import database, datum, images
+from caffe_repro.data.image_files import ImageFiles
+from caffe_repro.data.parallel import ordered_map
+from caffe_repro.errors import CaffeReproError, some_of
+from caffe_repro.files import atomic_output, os_errors
+from caffe_repro.progress import Tracker, untracked
+
+log = logging.getLogger(__name__)
+
+_LONGEST_KEY = 511  # LMDB's limit; the number in front keeps a shortened key unique
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """With no resizing, `gray` or `raw`, a record holds its file's own bytes."""
+
+    short_side: int | None = None
+    size: tuple[int, int] | None = None  # height and width
+    raw: bool = False
+    gray: bool = False
+    shuffle: bool = True
+    seed: int = 0
+    same_size: bool = False  # refuse images that differ in size
+    skip_bad: bool = False
+    workers: int | None = None
+
+    @property
+    def changes_pixels(self) -> bool:
+        return bool(self.short_side or self.size or self.gray)
+
+
+class _Converted(NamedTuple):
+    record: bytes
+    size: str | None  # known if the image was decoded in full
+    was_16_bit: bool
+
+
+def make_lmdb(files: ImageFiles, out: Path, how: Conversion, track: Tracker = untracked) -> int:
+    """Returns the number of records. `out` appears whole or not at all."""
+    with os_errors("write", out):
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise CaffeReproError("already exists", out, hint="choose another name, or delete it first")
+    order = list(range(len(files)))
+    if how.shuffle:
+        random.Random(how.seed).shuffle(order)
+    elif files.is_sorted_by_class():
+        log.warning("the records will be sorted by class, which trains badly in Caffe; shuffle a training set")
+
+    results = ordered_map(lambda index: _convert(files, index, how), order, how.workers)
+    with atomic_output(out) as partial:
+        partial.mkdir()
+        count = database.write_records(partial, _keyed(files, order, track(results, len(order), "Converting"), how))
+        if not count:
+            raise CaffeReproError("none of its images could be read", files.path)
+        database.write_note(partial, files.class_names, how.short_side or (min(how.size) if how.size else None))
+    if count < len(files):
+        log.warning("skipped %d of %d images", len(files) - count, len(files))
+    return count
+
+
+def _convert(files: ImageFiles, index: int, how: Conversion) -> _Converted | CaffeReproError:
+    try:
+        with files.blaming(index):
+            return _to_record(files.file_bytes(index), files.label(index), how)
+    except CaffeReproError as error:
+        return error
+
+
+def _to_record(data: bytes, label: int, how: Conversion) -> _Converted:
+    was_16_bit = images.is_16_bit_png(data)
+    if not (how.changes_pixels or how.raw or how.same_size or was_16_bit):
+        images.check_decodable(data)
+        return _Converted(datum.encoded_record(data, label), None, False)
+    image = images.decode(data, "gray" if how.gray else "color")
+    if how.size:
+        image = images.resize(image, *how.size)
+    elif how.short_side:
+        image = images.resize_short_side(image, how.short_side)
+    if how.raw:
+        record = datum.raw_record(image, label)
+    else:
+        # Caffe cannot read a 16-bit record, so that too is encoded anew.
+        record = datum.encoded_record(
+            images.encode_like(image, data) if how.changes_pixels or was_16_bit else data, label
+        )
+    return _Converted(record, images.describe_size(image), was_16_bit)
+
+
+def _keyed(
+    files: ImageFiles, order: list[int], results: Iterable[_Converted | CaffeReproError], how: Conversion
+) -> Iterator[tuple[bytes, bytes]]:
+    """Gives records convert_imageset's keys, and reports what it notices on the way."""
+    sizes: dict[str, int] = {}  # the first two, each with an image that has it
+    reduced = []
+    for position, (index, result) in enumerate(zip(order, results, strict=True)):
+        if isinstance(result, CaffeReproError):
+            if not how.skip_bad:
+                raise CaffeReproError(result.problem, result.where, hint="mend it, or give --skip-bad")
+            log.warning("skipped %s", result)
+            continue
+        if result.size and len(sizes) < 2:
+            sizes.setdefault(result.size, index)
+        if how.same_size and len(sizes) > 1:
+            raise CaffeReproError(f"the images differ in size: {' and '.join(sizes)}", files.where(index))
+        if result.was_16_bit:
+            reduced.append(files.name(index))
+        yield (b"%08d_" % position + os.fsencode(files.name(index)))[:_LONGEST_KEY], result.record
+    if reduced:
+        log.warning("reduced from 16 to 8 bits per channel: %s", some_of(reduced))
+    if len(sizes) > 1 and not how.short_side:
+        examples = ", ".join(f"{files.name(index)} is {size}" for size, index in sizes.items())
+        log.warning("the images differ in size (%s), so a net must crop them; --resize HxW makes them equal", examples)

@@ -1,0 +1,143 @@
+"""Batches of images: cropped by threads into pinned uint8 memory, and finished on the device."""
+
+import logging
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from caffe_repro.data import images, sampling
+from caffe_repro.data.augment import Augmenter
+from caffe_repro.data.feed import Feed, FeedSetup, PendingBatch
+from caffe_repro.data.images import BadImageError
+from caffe_repro.data.records import LabelMap, Records
+from caffe_repro.data.sampling import Draws, Integers
+from caffe_repro.data.transform import Transform
+from caffe_repro.errors import CaffeReproError
+
+log = logging.getLogger(__name__)
+
+_SAMPLES_PER_TASK = 16
+
+
+@dataclass(frozen=True)
+class _HostBatch:
+    indices: Integers
+    draws: Draws
+    crops: Tensor
+    offsets: Tensor
+    labels: Tensor
+
+
+class ImageFeed(Feed):
+    def __init__(
+        self,
+        records: Records,
+        transform: Transform,
+        setup: FeedSetup,
+        training: bool,
+        shuffle: bool,
+        skip: int = 0,
+    ):
+        self.records, self.class_names = records, records.class_names
+        self._transform, self._setup, self._training, self._skip = transform, setup, training, skip
+        self._shuffle_seed = setup.seed if shuffle else None
+        check_scale(records, max(transform.short_sides or [0]), setup.allow_upscaling)
+        if training and not shuffle and records.is_sorted_by_class():
+            log.warning(
+                "%s is sorted by class, so the net will learn little; shuffle it with make-lmdb, or add "
+                "'#@ shuffle: true' on a line of its own in data_param",
+                records.path,
+            )
+        self._to_class = LabelMap(records, setup.classes, setup.class_names, setup.ignored_label)
+        with records.blaming(0):
+            self._first = transform.cut(records.read(0, transform.color)[0], None)[0]
+        self._augment = Augmenter(transform, setup.device)
+        self._pool = ThreadPoolExecutor(setup.workers, "loader")
+        self._upload_stream = torch.cuda.Stream(setup.device) if setup.device.type == "cuda" else None
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def request(self, numbers: range) -> PendingBatch:
+        skipped = range(numbers.start + self._skip, numbers.stop + self._skip, numbers.step)
+        count, pinned = len(numbers), self._upload_stream is not None
+        pixel_type = torch.uint8 if self._first.dtype == np.uint8 else torch.float32
+        batch = _HostBatch(
+            sampling.record_indices(skipped, len(self), self._shuffle_seed),
+            sampling.draw(numbers, self._setup.seed),
+            torch.empty((count, *self._first.shape), dtype=pixel_type, pin_memory=pinned),
+            torch.empty((count, 2), dtype=torch.int64, pin_memory=pinned),
+            torch.empty(count, pin_memory=pinned),
+        )
+        tasks = [
+            self._pool.submit(self._fill, batch, range(count)[start : start + _SAMPLES_PER_TASK])
+            for start in range(0, count, _SAMPLES_PER_TASK)
+        ]
+
+        def finish() -> list[Tensor]:
+            for task in tasks:
+                task.result()
+            return self._finish(batch)
+
+        return finish
+
+    def close(self) -> None:
+        self._pool.shutdown(cancel_futures=True)
+
+    def _fill(self, batch: _HostBatch, rows: range) -> None:
+        crops, offsets, labels, draws = (
+            batch.crops.numpy(),
+            batch.offsets.numpy(),
+            batch.labels.numpy(),
+            batch.draws,
+        )
+        for row in rows:
+            index = int(batch.indices[row])
+            image, label = self.records.read(index, self._transform.color)
+            with self.records.blaming(index):
+                chosen = (draws.side[row], draws.top[row], draws.left[row]) if self._training else None
+                crop, top, left = self._transform.cut(image, chosen)
+                if crop.shape != self._first.shape or crop.dtype != self._first.dtype:
+                    raise BadImageError(
+                        f"it gives {images.describe_size(crop)} {crop.dtype}, but the first record gives "
+                        f"{images.describe_size(self._first)} {self._first.dtype}; "
+                        "crop_size evens out sizes, and force_color channels"
+                    )
+            crops[row], offsets[row], labels[row] = crop, (top, left), self._to_class(index, label)
+
+    def _finish(self, batch: _HostBatch) -> list[Tensor]:
+        transform = self._transform
+        offsets = shifts = flips = None
+        if transform.mean_image is not None:
+            offsets = self._upload(batch.offsets)
+        if transform.color_shift is not None and self._training:
+            # Not a matrix product, whose rounding may depend on the batch's size.
+            host_shifts = (batch.draws.color[:, :, None] * transform.color_shift).sum(axis=1)
+            shifts = self._upload(torch.from_numpy(host_shifts).float())
+        if transform.mirror:  # in TEST too, as in Caffe
+            flips = self._upload(torch.from_numpy(batch.draws.flip))
+        return [self._augment(self._upload(batch.crops), offsets, shifts, flips), self._upload(batch.labels)]
+
+    def _upload(self, host: Tensor) -> Tensor:
+        """On a stream of its own, so the copy overlaps the previous step and the host never waits."""
+        if self._upload_stream is None:
+            return host.to(self._setup.device)
+        compute_stream = torch.cuda.current_stream(self._setup.device)
+        with torch.cuda.stream(self._upload_stream):
+            uploaded = host.pin_memory().to(self._setup.device, non_blocking=True)
+        compute_stream.wait_stream(self._upload_stream)
+        uploaded.record_stream(compute_stream)
+        return uploaded
+
+
+def check_scale(records: Records, side: int, allow_upscaling: bool) -> None:
+    """Enlarging shrunken images looks like the paper's larger scales, but has none of their detail."""
+    if records.shrunk_to and side > records.shrunk_to and not allow_upscaling:
+        raise CaffeReproError(
+            f"its images were shrunk to a shorter side of {records.shrunk_to}, and scale {side} would enlarge them",
+            records.path,
+            hint="make the database without resizing, or give --allow-upscaling",
+        )

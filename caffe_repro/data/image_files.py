@@ -1,0 +1,69 @@
+"""Records that are image files, loose or inside an uncompressed archive."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from caffe_repro.data import images
+from caffe_repro.data.images import Color, Image
+from caffe_repro.data.records import Records
+from caffe_repro.errors import CaffeReproError, Location
+from caffe_repro.files import os_errors
+
+IMAGE_SUFFIXES = (
+    *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
+    *(".pbm", ".pgm", ".ppm", ".pnm"),
+)
+
+
+class Entry(NamedTuple):
+    name: str
+    label: int
+    line: int | None = None  # in a list file
+    extent: tuple[int, int] | None = None  # offset and size in an archive
+
+
+def is_image_name(name: str) -> bool:
+    """Hidden files, such as macOS's `._cat.jpg`, are not images."""
+    return name.lower().endswith(IMAGE_SUFFIXES) and not name.rpartition("/")[2].startswith(".")
+
+
+@dataclass(eq=False)
+class ImageFiles(Records):
+    path: Path
+    root: Path
+    entries: Sequence[Entry]
+    class_names: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.entries)
+
+    def name(self, index: int) -> str:
+        return self.entries[index].name
+
+    def label(self, index: int) -> int:
+        return self.entries[index].label
+
+    def where(self, index: int) -> Location:
+        entry = self.entries[index]
+        return Location(self.path, entry.line, f'image "{entry.name}"')
+
+    def file_bytes(self, index: int) -> bytes:
+        entry = self.entries[index]
+        file = self.path if entry.extent else self.root / entry.name
+        offset, size = entry.extent or (0, -1)
+        with os_errors(f"read {file}", self.where(index)), file.open("rb") as opened:
+            opened.seek(offset)
+            return opened.read(size)
+
+    def read(self, index: int, color: Color = "color") -> tuple[Image, int]:
+        with self.blaming(index):
+            image = images.decode(self.file_bytes(index), "color" if color == "stored" else color)
+        return image, self.label(index)
+
+    def check_present(self) -> None:
+        """Finds a missing file now rather than hours into a run."""
+        for index, entry in enumerate(self.entries):
+            if entry.line and not (self.root / entry.name).is_file():
+                raise CaffeReproError(f"{self.root / entry.name} not found", self.where(index))

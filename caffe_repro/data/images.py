@@ -1,0 +1,83 @@
+"""Decoding, resizing and encoding, by the same OpenCV calls as Caffe. Images are HWC and BGR."""
+
+from typing import Any, Literal
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+Image = NDArray[Any]  # uint8, or float32 from a record's float_data
+Color = Literal["color", "gray", "stored"]
+
+_FLAGS = {"color": cv2.IMREAD_COLOR, "gray": cv2.IMREAD_GRAYSCALE, "stored": cv2.IMREAD_UNCHANGED}
+_JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
+_PNG_START, _PNG_END = b"\x89PNG", b"IEND"
+_PNG_DEPTH_OFFSET = 24
+
+# We report a bad image ourselves, with its name.
+cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
+
+
+class BadImageError(Exception):
+    """Says what is wrong; the caller knows which image it is."""
+
+
+def decode(data: bytes, color: Color) -> Image:
+    image = _decode(data, _FLAGS[color])
+    if image.dtype != np.uint8:
+        raise BadImageError("the image has more than 8 bits per channel; set force_color or force_gray")
+    return _with_channel_axis(image)
+
+
+def check_decodable(data: bytes) -> None:
+    # At an eighth of the size a JPEG is still read to its end, in well under half the time.
+    _decode(data, cv2.IMREAD_REDUCED_GRAYSCALE_8 if data.startswith(_JPEG_START) else cv2.IMREAD_COLOR)
+
+
+def _decode(data: bytes, flags: int) -> Image:
+    if not data:
+        raise BadImageError("the image file is empty")
+    try:
+        image = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
+    except cv2.error as error:
+        raise BadImageError(f"the image cannot be decoded: {error.err}") from error
+    if image is not None:
+        return image
+    for start, end in ((_JPEG_START, _JPEG_END), (_PNG_START, _PNG_END)):
+        if data.startswith(start) and end not in data[-16:]:
+            raise BadImageError("the image is cut short")
+    raise BadImageError("the file is damaged, or is not an image")
+
+
+def is_16_bit_png(data: bytes) -> bool:
+    return data.startswith(_PNG_START) and data[_PNG_DEPTH_OFFSET : _PNG_DEPTH_OFFSET + 1] == b"\x10"
+
+
+def encode_like(image: Image, original: bytes) -> bytes:
+    """JPEG stays JPEG; anything else stays lossless."""
+    return cv2.imencode(".jpg" if original.startswith(_JPEG_START) else ".png", image)[1].tobytes()
+
+
+def resize(image: Image, height: int, width: int) -> Image:
+    """Bilinear, without antialiasing."""
+    if image.shape[:2] == (height, width):
+        return image
+    return _with_channel_axis(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR))
+
+
+def size_at_short_side(height: int, width: int, side: int) -> tuple[int, int]:
+    factor = side / min(height, width)
+    return round(height * factor), round(width * factor)
+
+
+def resize_short_side(image: Image, side: int) -> Image:
+    return resize(image, *size_at_short_side(image.shape[0], image.shape[1], side))
+
+
+def describe_size(image: Image) -> str:
+    height, width, channels = image.shape
+    return f"{channels}x{height}x{width}"
+
+
+def _with_channel_axis(image: Image) -> Image:
+    return image[:, :, None] if image.ndim == 2 else image
