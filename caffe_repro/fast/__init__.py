@@ -1,0 +1,1 @@
+"""Speed applied from outside: precision, memory layout and fused patterns."""

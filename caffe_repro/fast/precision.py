@@ -1,0 +1,74 @@
+"""Which device a net runs on, and in what arithmetic. What cannot be had is an error, never a substitute."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Literal, cast, get_args
+
+import torch
+from torch import Tensor
+
+from caffe_repro.errors import CaffeReproError
+from caffe_repro.net.program import Step
+
+Precision = Literal["fp32", "tf32", "bf16", "fp8"]
+
+_FIRST_GPU_WITH_BF16 = (8, 0)  # and with TF32
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    """With no name, a GPU if there is one."""
+    try:
+        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    except RuntimeError as error:
+        raise CaffeReproError(f'unknown device "{name}"', hint="use cpu, cuda or cuda:N") from error
+    if device.type == "cpu":
+        return device
+    count = (
+        torch.cuda.device_count() if device.type == "cuda" else int(device.type == "mps" and torch.mps.is_available())
+    )
+    if (device.index or 0) >= count:
+        raise CaffeReproError(
+            f"device {device} is not available: torch sees {count} of its kind", hint="use --device cpu"
+        )
+    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
+
+
+def why_unavailable(precision: Precision, device: torch.device) -> str | None:
+    recent_gpu = device.type == "cuda" and torch.cuda.get_device_capability(device) >= _FIRST_GPU_WITH_BF16
+    if precision == "fp8":
+        return "there are no FP8 kernels in this version"
+    if (precision == "tf32" or (precision == "bf16" and device.type != "cpu")) and not recent_gpu:
+        return "it needs an NVIDIA GPU of the Ampere generation or later"
+    return None
+
+
+def parse_precision(name: str) -> Precision:
+    if name not in get_args(Precision):
+        raise CaffeReproError(f'unknown precision "{name}"', hint=f"use one of {', '.join(get_args(Precision))}")
+    return cast(Precision, name)
+
+
+def choose_precision(name: str, device: torch.device) -> Precision:
+    precision = parse_precision(name)
+    if reason := why_unavailable(precision, device):
+        raise CaffeReproError(f"precision {precision} cannot be had on {device}: {reason}", hint="use fp32")
+    return precision
+
+
+def set_tf32(allowed: bool) -> None:
+    """Torch's switches are global, and stay set because the backward pass reads them later."""
+    torch.backends.cudnn.allow_tf32 = allowed
+    torch.backends.cuda.matmul.allow_tf32 = allowed
+
+
+def in_bf16(step: Step) -> Step:
+    """Casts around a step. The float32 parameters stay the masters, and their gradients stay float32."""
+    arithmetic = step.layers[0].layer.arithmetic
+    if arithmetic == "any":
+        return step
+    dtype = torch.bfloat16 if arithmetic == "matrix" else torch.float32
+
+    def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
+        return step.compute([bottom.to(dtype) for bottom in bottoms], [param.to(dtype) for param in params])
+
+    return replace(step, compute=compute)

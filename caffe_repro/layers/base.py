@@ -1,0 +1,104 @@
+"""The one definition of a layer type: its shapes, its blobs and its forward pass."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple
+
+from caffe_repro.errors import CaffeReproError
+from caffe_repro.graph.ir import Node
+from caffe_repro.layers.lazy import Tensor
+from caffe_repro.proto.schema import Message, Shape, format_shape
+
+# How a layer meets reduced precision. "matrix" layers do their products in it,
+# "any" layers take whatever they are given, and "full" layers always get float32.
+Arithmetic = Literal["matrix", "any", "full"]
+
+
+@dataclass(frozen=True)
+class BlobSpec:
+    """One of a layer's stored arrays, in Caffe's order and layout. The net owns the array itself."""
+
+    name: str  # the keyword under which `forward` receives it
+    shape: Shape
+    filler: Message | None = None  # None gives zeros
+    is_statistic: bool = False  # written by `forward`, never by the solver
+
+
+class Window(NamedTuple):
+    """What one output position sees along one spatial axis."""
+
+    extent: int
+    stride: int
+
+
+class Layer:
+    """Methods take one positional argument per bottom. Autograd supplies the backward pass."""
+
+    # Set by @register.
+    options_field: ClassVar[str | None] = None
+    bottom_counts: ClassVar[range]
+    top_counts: ClassVar[range]
+
+    arithmetic: ClassVar[Arithmetic] = "full"
+    default_loss_weight: ClassVar[float] = 0.0  # of the first top
+
+    def __init__(self, node: Node):
+        self.node = node
+        self.options: Message = getattr(node.definition, self.options_field) if self.options_field else None
+        self.training = node.phase == "TRAIN"
+
+    def top_shapes(self, *bottoms: Any, **unused: Any) -> list[Shape]:
+        """Also checks the options against the bottoms. Runs again whenever an input changes shape."""
+        return [bottoms[0]]
+
+    def blob_specs(self, *bottoms: Any, **unused: Any) -> list[BlobSpec]:
+        return []
+
+    def forward(self, *bottoms: Any, **blobs: Any) -> list[Tensor]:
+        """Takes the bottoms, then the blobs by name. Never changes a bottom."""
+        raise NotImplementedError
+
+    def multiply_accumulates(self, *bottoms: Any, **unused: Any) -> int:
+        """Of weights with inputs, for the whole batch."""
+        return 0
+
+    def windows(self, *bottoms: Any, **unused: Any) -> tuple[Window, ...] | None:
+        """Per spatial axis; () for a layer that works position by position, None if the idea does not apply."""
+        return None
+
+    def is_batch_separable(self, *bottoms: Any, **unused: Any) -> bool:
+        """Whether a batch may be run in pieces: each top is per sample, or is a plain mean over samples."""
+        return False
+
+    def error(self, problem: str, field: str | None = None, hint: str | None = None) -> CaffeReproError:
+        """Points at `field` of the layer's options, where it is written."""
+        origin = self.node.origin
+        if field and self.options_field:
+            origin = origin.at(self.options_field).at(field)
+        return origin.error(problem, hint)
+
+    def describe_bottom(self, index: int, shape: Shape) -> str:
+        return f'"{self.node.bottoms[index].name}" ({format_shape(shape)})'
+
+    def resolve_axis(self, axis: int, shape: Shape, field: str = "axis") -> int:
+        if not -len(shape) <= axis < len(shape):
+            raise self.error(f"{field} {axis} does not exist in a bottom of shape {format_shape(shape)}", field)
+        return axis % len(shape)
+
+    def require_positive(self, field: str) -> int:
+        if getattr(self.options, field) <= 0:
+            raise self.error(f"{field} is missing or 0", field, hint=f"set it in {self.options_field}")
+        return getattr(self.options, field)
+
+    def require_4d(self, bottom: Shape) -> None:
+        if len(bottom) != 4:
+            raise self.error(f"bottom {self.describe_bottom(0, bottom)} must have 4 axes")
+
+
+class Pointwise(Layer):
+    """Each output element depends on the same element of the bottom."""
+
+    def windows(self, *bottoms: Shape) -> tuple[Window, ...] | None:
+        return ()
+
+    def is_batch_separable(self, *bottoms: Shape) -> bool:
+        return True

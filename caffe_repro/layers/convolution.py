@@ -1,0 +1,121 @@
+"""Convolution."""
+
+import math
+from dataclasses import dataclass
+
+from caffe_repro.layers.base import BlobSpec, Layer, Window
+from caffe_repro.layers.inner_product import weight_and_bias
+from caffe_repro.layers.lazy import F, Tensor
+from caffe_repro.layers.registry import at_least, register
+from caffe_repro.proto.schema import Shape, format_shape
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """Every field but `axis` has one entry per spatial axis."""
+
+    axis: int  # of the channels; earlier axes are batch, later ones spatial
+    kernel: Shape
+    stride: Shape
+    pad: Shape
+    dilation: Shape
+
+    @property
+    def extents(self) -> Shape:
+        return tuple(d * (k - 1) + 1 for k, d in zip(self.kernel, self.dilation, strict=True))
+
+    def output_sides(self, sides: Shape) -> Shape:
+        # C's division truncates toward zero, so a kernel that overhangs by less than a stride still fits once.
+        spans = (side + 2 * pad - extent for side, pad, extent in zip(sides, self.pad, self.extents, strict=True))
+        return tuple(int(span / stride) + 1 for span, stride in zip(spans, self.stride, strict=True))
+
+    def overhangs(self, sides: Shape) -> Shape:
+        return tuple(max(0, e - side - 2 * p) for side, p, e in zip(sides, self.pad, self.extents, strict=True))
+
+
+class SlidingLayer(Layer):
+    """Reads the geometry in convolution_param."""
+
+    geometry: Geometry  # set by top_shapes, which always runs first
+
+    def read_geometry(self, bottom: Shape) -> Geometry:
+        axis = self.resolve_axis(self.options.axis, bottom)
+        axes = len(bottom) - axis - 1
+        self.geometry = Geometry(
+            axis,
+            kernel=self._per_axis("kernel_size", "kernel", 0, axes),
+            stride=self._per_axis("stride", "stride", 1, axes),
+            pad=self._per_axis("pad", "pad", 0, axes),
+            dilation=self._per_axis("dilation", None, 1, axes),
+        )
+        for field, values in (
+            ("kernel_size", self.geometry.kernel),
+            ("stride", self.geometry.stride),
+            ("dilation", self.geometry.dilation),
+        ):
+            if 0 in values:
+                raise self.error(f"{field} is missing or 0", field, hint="set it in convolution_param")
+        return self.geometry
+
+    def _per_axis(self, field: str, stem: str | None, default: int, axes: int) -> Shape:
+        values = tuple(getattr(self.options, field))
+        if stem and (self.options.HasField(f"{stem}_h") or self.options.HasField(f"{stem}_w")):
+            if values or axes != 2:
+                raise self.error(f"{stem}_h and {stem}_w are for 2-D input, and replace {field}", f"{stem}_h")
+            return getattr(self.options, f"{stem}_h"), getattr(self.options, f"{stem}_w")
+        if len(values) not in (0, 1, axes):
+            raise self.error(f"{field} has {len(values)} values for {axes} spatial axes", field)
+        return values if len(values) == axes else (values or (default,)) * axes
+
+
+@register("Convolution", options="convolution_param", bottoms=at_least(1), tops=at_least(1))
+class Convolution(SlidingLayer):
+    """Each bottom goes through the same weights to its own top."""
+
+    arithmetic = "matrix"
+
+    def top_shapes(self, *bottoms: Shape) -> list[Shape]:
+        bottom = bottoms[0]
+        if len(bottoms) != len(self.node.tops) or len(set(bottoms)) > 1:
+            raise self.error("it needs one top per bottom, and bottoms of one shape")
+        geometry = self.read_geometry(bottom)
+        channels, outputs, group = (
+            bottom[geometry.axis],
+            self.require_positive("num_output"),
+            self.options.group,
+        )
+        if not group or channels % group or outputs % group:
+            raise self.error(f"group {group} must divide {channels} channels and {outputs} outputs", "group")
+        sides = geometry.output_sides(bottom[geometry.axis + 1 :])
+        if min(sides, default=1) < 1:
+            raise self.error(
+                f"a {format_shape(geometry.extents)} kernel does not fit in bottom {self.describe_bottom(0, bottom)}",
+                "kernel_size",
+            )
+        return [(*bottom[: geometry.axis], outputs, *sides)] * len(bottoms)
+
+    def blob_specs(self, *bottoms: Shape) -> list[BlobSpec]:
+        inputs = bottoms[0][self.geometry.axis] // self.options.group
+        return weight_and_bias(self.options, (self.options.num_output, inputs, *self.geometry.kernel))
+
+    def forward(self, *bottoms: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+        return [self._convolve(bottom, weight, bias) for bottom in bottoms]
+
+    def _convolve(self, bottom: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        geometry = self.geometry
+        if geometry.axis != 1 or len(geometry.kernel) != 2:
+            raise self.error("only 2-D convolution on axis 1 is supported")
+        rows, columns = geometry.overhangs(tuple(bottom.shape[2:]))
+        if rows or columns:
+            bottom = F.pad(bottom, (0, columns, 0, rows))
+        return F.conv2d(bottom, weight, bias, geometry.stride, geometry.pad, geometry.dilation, self.options.group)
+
+    def multiply_accumulates(self, *bottoms: Shape) -> int:
+        per_output = math.prod(self.blob_specs(*bottoms)[0].shape[1:])
+        return per_output * sum(map(math.prod, self.top_shapes(*bottoms)))
+
+    def windows(self, *bottoms: Shape) -> tuple[Window, ...] | None:
+        return tuple(map(Window, self.geometry.extents, self.geometry.stride))
+
+    def is_batch_separable(self, *bottoms: Shape) -> bool:
+        return self.geometry.axis > 0

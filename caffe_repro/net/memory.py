@@ -1,0 +1,43 @@
+"""How much memory there is, so that what cannot fit is refused before it is allocated."""
+
+import math
+from pathlib import Path
+
+import psutil
+
+from caffe_repro.net.plan import Plan
+from caffe_repro.proto.schema import format_shape
+
+FLOAT_BYTES = 4
+
+_CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def host_memory() -> int:
+    """The most that this process may use. It does not vary from run to run, as free memory would."""
+    limits = [psutil.virtual_memory().total]
+    limits += [
+        int(text) for file in _CONTAINER_LIMITS if file.exists() and (text := file.read_text().strip()).isdigit()
+    ]
+    process = psutil.Process()
+    if hasattr(process, "rlimit") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
+        limits.append(address_space)
+    return min(limits)
+
+
+def format_bytes(count: float) -> str:
+    for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
+        if count >= size:
+            return f"{count / size:,.1f} {unit}"
+    return f"{count / 1e3:.1f} kB"
+
+
+def check_params_fit(plan: Plan) -> None:
+    needed, available = plan.param_count * FLOAT_BYTES, host_memory()
+    if needed > available:
+        largest = max(plan.params, key=lambda param: math.prod(param.shape))
+        raise largest.owner.origin.error(
+            f"its {largest.spec.name} of shape {format_shape(largest.shape)} brings the net's weights to "
+            f"{format_bytes(needed)}, and only {format_bytes(available)} of memory can be used",
+            hint="check num_output here and in the layer before",
+        )

@@ -1,0 +1,1 @@
+"""The paper's nets, recipe and figures, and the prototxt that expresses them."""
