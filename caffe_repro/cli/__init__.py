@@ -1,0 +1,1 @@
+"""The commands. Each imports the library inside its body, so that start-up stays quick."""

@@ -1,0 +1,3 @@
+from caffe_repro.cli.app import main
+
+main()

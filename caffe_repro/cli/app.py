@@ -1,0 +1,75 @@
+"""The console scripts, and the only place where an error is printed."""
+
+import io
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+import typer
+
+import caffe_repro
+from caffe_repro.cli import commands, console
+from caffe_repro.errors import CaffeReproError
+
+
+def _app(*names: str) -> typer.Typer:
+    # Plain help, because rich's takes longer to import than gen-prototxt takes to run.
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    for name in names:
+        command = getattr(import_module(f"{commands.__name__}.{name}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name)
+        else:
+            app.command()(command)
+    return app
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"caffe-repro {caffe_repro.__version__}")
+        raise typer.Exit
+
+
+def main_app() -> typer.Typer:
+    app = _app(*(module.name for module in pkgutil.iter_modules(commands.__path__)))
+
+    @app.callback()
+    def _group(
+        version: bool = typer.Option(False, "--version", callback=_print_version, help="Print the version."),
+    ) -> None:
+        """The VGG paper and Caffe's models on PyTorch.
+
+        Example: caffe-repro demo
+        """
+
+    return app
+
+
+def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # names need not suit the terminal's encoding
+    console.log_to_stderr()
+    try:
+        app(arguments)
+    except CaffeReproError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(1)
+
+
+def main() -> None:
+    run(main_app())
+
+
+def gen_prototxt_main() -> None:
+    run(_app("gen_prototxt"))
+
+
+def train_from_prototxt_main() -> None:
+    run(_app("train_from_prototxt"))

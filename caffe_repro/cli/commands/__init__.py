@@ -1,0 +1,1 @@
+"""One module per command, holding a function (or a group) of the same name."""

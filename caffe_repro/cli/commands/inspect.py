@@ -1,0 +1,25 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from caffe_repro.cli import console, options
+
+
+def inspect(
+    file: Annotated[Path, typer.Argument(help="A net, solver, caffemodel, solverstate, mean file or LMDB.")],
+    phase: options.Phase = "TEST",
+    stages: options.Stages = None,
+    level: options.Level = 0,
+    json: options.Json = False,
+    markdown: options.Markdown = False,
+    html: options.Html = None,
+) -> None:
+    """Describe a file. For a net: shapes, parameters, multiply-accumulates and receptive fields.
+
+    Example: caffe-repro inspect vgg_d_deploy.prototxt
+    """
+    from caffe_repro.reports.inspection import inspect_file
+
+    data, document = inspect_file(file, phase, stages or (), level)
+    console.report(document, data, json, markdown, html)

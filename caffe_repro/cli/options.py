@@ -1,0 +1,30 @@
+"""Options that several commands share."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Markdown = Annotated[bool, typer.Option("--markdown", help="Print the result as Markdown.")]
+Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write one self-contained page.")]
+
+Phase = Annotated[Literal["TRAIN", "TEST"], typer.Option(case_sensitive=False, help="The net's phase.")]
+Stages = Annotated[list[str] | None, typer.Option("--stage", help="A stage of the net; may be repeated.")]
+Level = Annotated[int, typer.Option(help="The net's level.")]
+
+Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
+Workers = Annotated[int | None, typer.Option(min=1, help="Threads that decode images. By default one per core.")]
+ListRoot = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder that a list file's names start from.")]
+AllowUpscaling = Annotated[
+    bool, typer.Option("--allow-upscaling", help="Accept a scale above the size that a database was shrunk to.")
+]
+
+
+def integers(text: str, separator: str, counts: range, option: str, form: str) -> tuple[int, ...]:
+    """Positive integers, such as 256:512."""
+    parts = [part.strip() for part in text.lower().split(separator)]
+    if len(parts) not in counts or not all(re.fullmatch("0*[1-9][0-9]{0,8}", part) for part in parts):
+        raise typer.BadParameter(f'"{text}" is not of the form {form}', param_hint=option)
+    return tuple(map(int, parts))

@@ -1,0 +1,1 @@
+"""Scoring images with trained nets, by the paper's test protocol."""

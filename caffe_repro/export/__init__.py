@@ -1,0 +1,1 @@
+"""Nets as ONNX and as standalone PyTorch source."""

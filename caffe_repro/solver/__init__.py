@@ -1,0 +1,1 @@
+"""Caffe's solver: update rules, schedules, the loop, snapshots and many processes."""

@@ -1,0 +1,1 @@
+"""Checks of nets against the paper and against other implementations."""
