@@ -23,11 +23,12 @@ def _app(*names: str) -> typer.Typer:
         context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
     )
     for name in names:
-        command = getattr(import_module(f"{commands.__name__}.{name}"), name)
+        module = import_module(f"{commands.__name__}.{name}")
+        command = getattr(module, name)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name)
         else:
-            app.command()(command)
+            app.command(cls=getattr(module, "Command", None))(command)
     return app
 
 

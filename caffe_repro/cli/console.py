@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -36,7 +37,8 @@ class _Handler(logging.Handler):
 def log_to_stderr() -> None:
     logger = logging.getLogger("caffe_repro")
     logger.handlers, logger.propagate = [_Handler()], False
-    logger.setLevel(logging.INFO)
+    is_follower = int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK", "0") != "0"
+    logger.setLevel(logging.ERROR if is_follower else logging.INFO)
 
 
 def track(items: Iterable[Item], total: int, description: str) -> Iterator[Item]:

@@ -15,6 +15,10 @@ Stages = Annotated[list[str] | None, typer.Option("--stage", help="A stage of th
 Level = Annotated[int, typer.Option(help="The net's level.")]
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
+Precision = Annotated[
+    Literal["fp32", "tf32", "bf16", "fp8"] | None,
+    typer.Option(help="The arithmetic. By default true fp32, unless a solver file asks for bf16 on a GPU."),
+]
 Workers = Annotated[int | None, typer.Option(min=1, help="Threads that decode images. By default one per core.")]
 ListRoot = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder that a list file's names start from.")]
 AllowUpscaling = Annotated[

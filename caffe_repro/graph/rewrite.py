@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from caffe_repro.graph.ir import Graph, Node, Value
+from caffe_repro.proto.schema import Message
 
 
 def upstream(graph: Graph, values: Iterable[Value]) -> tuple[Node, ...]:
@@ -19,3 +20,8 @@ def upstream(graph: Graph, values: Iterable[Value]) -> tuple[Node, ...]:
 def pruned(graph: Graph, outputs: Sequence[Value]) -> Graph:
     """Just the part of the graph that computes `outputs`."""
     return replace(graph, nodes=upstream(graph, outputs), outputs=tuple(outputs))
+
+
+def with_definition(graph: Graph, node: Node, definition: Message) -> Graph:
+    """The same wiring, with one layer defined anew."""
+    return replace(graph, nodes=tuple(replace(n, definition=definition) if n is node else n for n in graph.nodes))

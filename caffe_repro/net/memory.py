@@ -1,6 +1,7 @@
 """How much memory there is, so that what cannot fit is refused before it is allocated."""
 
 import math
+from functools import cache
 from pathlib import Path
 
 import psutil
@@ -10,9 +11,11 @@ from caffe_repro.proto.schema import format_shape
 
 FLOAT_BYTES = 4
 
+_GRAIN = 2**28
 _CONTAINER_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
 
 
+@cache
 def host_memory() -> int:
     """The most that this process may use. It does not vary from run to run, as free memory would."""
     limits = [psutil.virtual_memory().total]
@@ -21,7 +24,9 @@ def host_memory() -> int:
     ]
     process = psutil.Process()
     if hasattr(process, "rlimit") and (address_space := process.rlimit(psutil.RLIMIT_AS)[0]) > 0:
-        limits.append(address_space)
+        # Torch's libraries alone map gigabytes. Rounded, so that a resumed run splits its batches alike.
+        mapped = math.ceil(process.memory_info().vms / _GRAIN) * _GRAIN
+        limits.append(max(address_space - mapped, _GRAIN))
     return min(limits)
 
 

@@ -19,15 +19,16 @@ class StoredState:
     history: Sequence[Floats]
 
 
-def read_state(path: Path) -> StoredState:
+def read_state(path: Path, with_history: bool = True) -> StoredState:
     if path.suffix == ".h5":
-        return _read_hdf5(path)
+        return _read_hdf5(path, with_history)
     with blobs.open_binary(path, "solverstate") as binary:
         parts = list(binary.fields())
         header = schema.SolverState.FromString(b"".join(binary.whole(p) for p in parts if p.number != _HISTORY))
         if not header.HasField("iter"):
             raise wire.WireError
-        return StoredState(header, [binary.blob(part).values for part in parts if part.number == _HISTORY])
+        history = [part for part in parts if with_history and part.number == _HISTORY]
+        return StoredState(header, [binary.blob(part).values for part in history])
 
 
 def write_state(path: Path, state: StoredState) -> None:
@@ -40,14 +41,14 @@ def write_state(path: Path, state: StoredState) -> None:
     blobs.write_message(path, chunks)
 
 
-def _read_hdf5(path: Path) -> StoredState:
+def _read_hdf5(path: Path, with_history: bool) -> StoredState:
     with hdf5.reading(path, "solverstate") as file:
         header = schema.SolverState(iter=int(file["iter"][0]), current_step=int(file["current_step"][0]))
         if "learned_net" in file:
             header.learned_net = file["learned_net"][()].decode(errors="replace")
         if "run" in file:
             header.run.ParseFromString(file["run"][()].tobytes())
-        history = sorted(hdf5.arrays_under(file["history"]), key=lambda item: int(item[0]))
+        history = sorted(hdf5.arrays_under(file["history"]) if with_history else [], key=lambda item: int(item[0]))
         return StoredState(header, [values for _, values in history])
 
 

@@ -1,0 +1,147 @@
+"""Puts a solver together for a job. Every check that can fail comes before the first step."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from caffe_repro.data.feed import FeedSetup
+from caffe_repro.errors import CaffeReproError
+from caffe_repro.fast.module import FastNet
+from caffe_repro.fast.precision import Precision, choose_precision, parse_precision, why_unavailable
+from caffe_repro.fast.world import World
+from caffe_repro.graph.rewrite import upstream
+from caffe_repro.layers.loss import LabelledLayer
+from caffe_repro.layers.sources import FedSource
+from caffe_repro.net.matching import Match, match_weights
+from caffe_repro.net.memory import FLOAT_BYTES
+from caffe_repro.net.module import Net
+from caffe_repro.net.plan import Plan, plan_net
+from caffe_repro.proto import wire
+from caffe_repro.proto.schema import Message, enum_name
+from caffe_repro.solver.budget import MemoryBudget
+from caffe_repro.solver.health import ChanceWatch
+from caffe_repro.solver.job import Job
+from caffe_repro.solver.loop import Solver
+from caffe_repro.solver.snapshot_writer import SnapshotWriter
+from caffe_repro.solver.start import Start, choose_start
+from caffe_repro.solver.streams import Streams
+from caffe_repro.solver.training_pass import ExtraInputs, TrainingPass
+from caffe_repro.solver.updates import RULES, Updater
+from caffe_repro.solver.validation_pass import ValidationPass, shared_params
+
+log = logging.getLogger(__name__)
+
+
+def device_name(settings: Message, asked: str | None) -> str | None:
+    """None means a GPU if there is one, which also serves `solver_mode: GPU` on a machine without."""
+    if asked or (settings.HasField("solver_mode") and enum_name(settings, "solver_mode") == "CPU"):
+        return asked or "cpu"
+    return f"cuda:{settings.device_id}" if settings.device_id and torch.cuda.is_available() else None
+
+
+def precision_for(job: Job, device: torch.device) -> Precision:
+    """The file's wish holds only on a GPU that can meet it. An option must be met."""
+    if job.options.precision:
+        return choose_precision(job.options.precision, device)
+    try:
+        wish = parse_precision(job.settings.gpu_precision)
+    except CaffeReproError as error:
+        raise job.solver.origin.at("gpu_precision").error(error.problem, error.hint) from None
+    return wish if device.type == "cuda" and not why_unavailable(wish, device) else "fp32"
+
+
+@contextmanager
+def open_solver(job: Job, world: World, inputs_of: Callable[[Net], ExtraInputs] | None = None) -> Iterator[Solver]:
+    """`inputs_of` supplies, for a net, the inputs that have no data layer. It also keeps Caffe's diffs."""
+    options, settings, device = job.options, job.settings, world.device
+    precision = precision_for(job, device)
+    plan, test_plans = plan_net(job.train), [plan_net(graph) for graph in job.tests]
+    if inputs_of is None:
+        _check_trainable(plan, test_plans)
+    budget = MemoryBudget(plan, RULES[settings.type].accumulators, world, options.memory_limit, precision == "bf16")
+    torch.backends.cudnn.benchmark = precision != "fp32"  # training has few shapes, so tuning each one pays
+
+    with ExitStack() as stack:
+        starts: list[Start] = []  # the leader's alone: it holds all the weights
+
+        def lead() -> tuple[Message, bool, tuple[str, ...]]:
+            stack.enter_context(job.snapshots.claimed())
+            starts.append(start := choose_start(job, plan))
+            _check_disk(job, plan, start.state.iter)
+            return start.state, start.is_resumed, _inherited_class_names(plan, start.match)
+
+        state, is_resumed, class_names = world.from_leader(lead)
+        start = starts.pop() if starts else Start(state, is_resumed, Match(), [], [], [])
+        setup = FeedSetup(
+            state.run.seed, device, options.workers or world.cores, None, None, class_names, options.allow_upscaling
+        )
+        streams = stack.enter_context(closing(Streams(plan, setup)))
+        class_names = class_names or next((feed.class_names for feed in streams.feeds if feed.class_names), ())
+
+        torch.manual_seed(state.run.seed)
+        build = partial(FastNet, device=device, precision=precision)
+        net = build(plan, start.match)
+        net.class_names = class_names
+        updater = Updater(settings, plan.params, net.param_list, keep_steps=inputs_of is not None)
+        for tensor, stored in zip(updater.history, start.history, strict=False):
+            tensor.copy_(torch.from_numpy(stored).view_as(tensor))
+        world.copy_from_leader([*net.param_list, *(updater.history if is_resumed else ())])
+
+        extra = inputs_of or (lambda _: dict)
+        tests = []
+        for index, test_plan in enumerate(test_plans):
+            test_net = build(test_plan, _own_weights(test_plan, net, start), shared_params(net, test_plan))
+            test_streams = stack.enter_context(closing(Streams(test_plan, replace(setup, class_names=class_names))))
+            batches = None if settings.test_each_epoch else settings.test_iter[index]
+            tests.append(ValidationPass(test_net, test_streams, batches, world, budget, extra(test_net)))
+
+        writer = SnapshotWriter(job.snapshots, net, options.keep, start.superseded)
+        training = TrainingPass(net, streams, world, budget, extra(net))
+        solver = Solver(settings, training, tests, updater, writer, world, state.run.seed, state.run.run_id)
+        if is_resumed:
+            solver.restore(state)
+        solver.listeners.append(ChanceWatch(plan, len(class_names), from_scratch=not start.weight_files))
+        del start  # on a GPU, this is a second copy of the weights and the history
+        stack.callback(solver.wait_for_snapshot)
+        yield solver
+
+
+def _check_trainable(plan: Plan, test_plans: list[Plan]) -> None:
+    for source in (source for each in (plan, *test_plans) for source in each.sources):
+        if not isinstance(source, FedSource):
+            raise source.error(
+                "nothing feeds this layer, so the net cannot be trained",
+                hint="a deploy net has no data layers and no loss; train the net file that has them",
+            )
+    if not plan.loss_weights:
+        raise plan.graph.origin.error("the train net has no loss layer")
+
+
+def _check_disk(job: Job, plan: Plan, done: int) -> None:
+    settings, keep = job.settings, job.options.keep
+    weights = plan.param_count * FLOAT_BYTES
+    files = (weights * (2 if settings.snapshot_diff else 1), weights * RULES[settings.type].accumulators)
+    if max(files) > wire.LARGEST_MESSAGE and not job.snapshots.hdf5:
+        raise job.solver.origin.error("its snapshots would pass protobuf's 2 GiB", hint="set snapshot_format: HDF5")
+    periodic = max(0, settings.max_iter // settings.snapshot - done // settings.snapshot) if settings.snapshot else 0
+    count = periodic + (not settings.snapshot or settings.max_iter % settings.snapshot > 0)
+    job.snapshots.check_room(min(count, keep + 1) if keep else count, sum(files))
+
+
+def _inherited_class_names(plan: Plan, match: Match) -> tuple[str, ...]:
+    """The names of loaded weights hold only if the layer that makes the class scores was loaded."""
+    scores = [planned.node.bottoms[0] for planned in plan.layers if isinstance(planned.layer, LabelledLayer)]
+    weighted = {param.owner for param in plan.params}
+    classifiers = [node for node in upstream(plan.graph, scores[-1:]) if node in weighted][-1:]
+    return match.class_names if classifiers and classifiers[0].name in match.copied else ()
+
+
+def _own_weights(test: Plan, train: Net, start: Start) -> Match:
+    """For layers that only the test net has."""
+    own = {planned.node.name for planned in test.layers if planned.specs} - train.params.keys()
+    files = [file for file in start.weight_files if any(layer.name in own for layer in file.layers)]
+    return match_weights(test, files, allow_fresh=True, only=own)

@@ -1,0 +1,1 @@
+"""Whole jobs, from files to reports: a training run, the demo and the paper's study."""
