@@ -1,7 +1,8 @@
 """Prototxt to messages, with errors that name the file, the line and the layer."""
 
 import re
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,7 @@ _EXTENSION_MARK = re.compile(r"^([^\S\n]*)#@", re.MULTILINE)
 _CURLY_QUOTES = "\u2018\u2019\u201c\u201d\u201e"
 _LAYER_FIELDS = ("layer", "layers")
 
-_FORK_OF_FIELD = {
+_FORK_OF_NAME = {
     "resize_param": "SSD",
     "distort_param": "SSD",
     "expand_param": "SSD",
@@ -26,7 +27,8 @@ _FORK_OF_FIELD = {
     "multibox_loss_param": "SSD",
     "detection_evaluate_param": "SSD",
     "smooth_l1_loss_param": "Fast R-CNN",
-    "hole": "DeepLab",
+    **dict.fromkeys(("IMAGE_SEG_DATA", "INTERP", "MAT_WRITE", "PADDING", "SEG_ACCURACY"), "DeepLab"),
+    **dict.fromkeys(("hole", "interp_param", "mat_write_param", "padding_param", "softmaxloss_param"), "DeepLab"),
 }
 
 
@@ -34,7 +36,7 @@ class UnknownFieldsError(CaffeReproError):
     """Keeps its parts, so that a caller who knows the layer types can add the unknown ones."""
 
     def __init__(self, errors: list[CaffeReproError], origin: Origin):
-        whole = all_at_once(errors, "unknown fields")
+        whole = all_at_once(errors, "unknown names")
         super().__init__(whole.problem, whole.where, whole.hint)
         self.errors = errors
         self.origin = origin
@@ -64,8 +66,8 @@ def _explain(error: Any, origin: Origin, descriptor: Any) -> CaffeReproError:
     source = origin.lines[line - 1]
     if any(quote in source.partition("#")[0] for quote in _CURLY_QUOTES):
         return here.error("a curly quote stands where a straight one belongs", hint='retype it as "')
-    if "has no field named" in str(error) and (unknown := list(_unknown_fields(origin, descriptor))):
-        return UnknownFieldsError(unknown, origin)
+    if re.search("has no (field|value) named", str(error)) and (unknown := list(_unknown_names(origin, descriptor))):
+        return UnknownFieldsError(_without_repeats(unknown), origin)
     problem = re.sub(r"^\d+:\d+ : ('.*': )?", "", str(error)).replace('"caffe.', '"')
     if problem.startswith('Expected "}"'):
         return here.error(problem, hint="a block is never closed; look for a missing } above")
@@ -102,16 +104,39 @@ def _last_line(span: Span) -> int:
     return last
 
 
-def _unknown_fields(origin: Origin, descriptor: Any) -> Iterator[CaffeReproError]:
+def _unknown_names(origin: Origin, descriptor: Any) -> Iterator[CaffeReproError]:
+    """Of fields and of enum values, which include the layer types of a V1 net."""
     for name, values in origin.span.fields.items():
         known = descriptor.fields_by_name.get(name)
         if known is None:
-            hint = did_you_mean(name, descriptor.fields_by_name.keys())
-            if name in _FORK_OF_FIELD:
-                hint = f"it belongs to the {_FORK_OF_FIELD[name]} fork of Caffe, and is not supported"
-            yield origin.at(name).error(f'{descriptor.name} has no field "{name}"', hint)
+            yield origin.at(name).error(
+                f'{descriptor.name} has no field "{name}"', _hint(name, descriptor.fields_by_name.keys())
+            )
+        elif known.enum_type:
+            choices = known.enum_type.values_by_name.keys()
+            what = "layer type" if known.enum_type.name == "LayerType" else name
+            for span in values:
+                if span.token.isidentifier() and span.token not in choices:
+                    yield replace(origin, span=span).error(f"unknown {what} {span.token}", _hint(span.token, choices))
         elif known.message_type:
             is_layer = descriptor.name == "NetParameter" and name in _LAYER_FIELDS
             for span in values:
                 inner = replace(origin, span=span)
-                yield from _unknown_fields(_as_layer(inner) if is_layer else inner, known.message_type)
+                yield from _unknown_names(_as_layer(inner) if is_layer else inner, known.message_type)
+
+
+def _hint(name: str, known: Iterable[str]) -> str | None:
+    if name in _FORK_OF_NAME:
+        return f"it belongs to the {_FORK_OF_NAME[name]} fork of Caffe, and is not supported"
+    return did_you_mean(name, known)
+
+
+def _without_repeats(errors: list[CaffeReproError]) -> list[CaffeReproError]:
+    """Each problem at its first place, with a count of the others."""
+    places = defaultdict(list)
+    for error in errors:
+        places[error.problem].append(error)
+    return [
+        CaffeReproError(f"{problem}, here and in {len(rest)} more", first.where, first.hint) if rest else first
+        for problem, (first, *rest) in places.items()
+    ]
