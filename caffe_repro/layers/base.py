@@ -1,11 +1,14 @@
 """The one definition of a layer type: its shapes, its blobs and its forward pass."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
 from caffe_repro.errors import CaffeReproError
 from caffe_repro.graph.ir import Node
 from caffe_repro.layers.lazy import Tensor
+from caffe_repro.layers.own_options import read_stowed
 from caffe_repro.proto.schema import Message, Shape, format_shape
 
 # How a layer meets reduced precision. "matrix" layers do their products in it,
@@ -35,16 +38,22 @@ class Layer:
 
     # Set by @register.
     options_field: ClassVar[str | None] = None
+    own_options: ClassVar[type | None] = None  # a message class, if the schema has none for the layer
     bottom_counts: ClassVar[range]
     top_counts: ClassVar[range]
 
-    arithmetic: ClassVar[Arithmetic] = "full"
+    arithmetic: Arithmetic = "full"
     default_loss_weight: ClassVar[float] = 0.0  # of the first top
 
     def __init__(self, node: Node):
         self.node = node
-        self.options: Message = getattr(node.definition, self.options_field) if self.options_field else None
+        self.options: Message = self._read_options()
         self.training = node.phase == "TRAIN"
+
+    def _read_options(self) -> Message:
+        if self.options_field and self.own_options:
+            return read_stowed(self.node, self.options_field, self.own_options)
+        return getattr(self.node.definition, self.options_field) if self.options_field else None
 
     def top_shapes(self, *bottoms: Any, **unused: Any) -> list[Shape]:
         """Also checks the options against the bottoms. Runs again whenever an input changes shape."""
@@ -69,6 +78,24 @@ class Layer:
         """Whether a batch may be run in pieces: each top is per sample, or is a plain mean over samples."""
         return False
 
+    @property
+    def is_random(self) -> bool:
+        """Whether the tops are drawn by chance, so that no two implementations give the same ones."""
+        return False
+
+    @property
+    def breaks_in_place(self) -> bool:
+        """Whether Caffe, told to write the top over the bottom, destroys values before it has read them."""
+        return False
+
+    @property
+    def shares_memory(self) -> bool:
+        """Whether in Caffe the tops are views of the bottom or, with no bottom, of the layer's own blob."""
+        return False
+
+    def reset(self) -> None:
+        """Forgets whatever one forward pass hands on to the next, other than the blobs."""
+
     def error(self, problem: str, field: str | None = None, hint: str | None = None) -> CaffeReproError:
         """Points at `field` of the layer's options, where it is written."""
         origin = self.node.origin
@@ -89,9 +116,39 @@ class Layer:
             raise self.error(f"{field} is missing or 0", field, hint=f"set it in {self.options_field}")
         return getattr(self.options, field)
 
+    def for_each_top(self, field: str) -> list[Any]:
+        """The values of a repeated field that is given once for all tops, or once for each."""
+        values, tops = list(getattr(self.options, field)), len(self.node.tops)
+        if len(values) not in (1, tops):
+            raise self.error(f"it has {len(values)} {field} values for {tops} tops", field, "give one, or one per top")
+        return values if len(values) == tops else values * tops
+
     def require_4d(self, bottom: Shape) -> None:
         if len(bottom) != 4:
             raise self.error(f"bottom {self.describe_bottom(0, bottom)} must have 4 axes")
+
+    def require_axes(self, bottom: Shape, least: int) -> None:
+        if len(bottom) < least:
+            raise self.error(f"bottom {self.describe_bottom(0, bottom)} must have {least} or more axes")
+
+    def require_shape(self, index: int, bottom: Shape, expected: Shape) -> None:
+        if bottom != expected:
+            raise self.error(f"bottom {self.describe_bottom(index, bottom)} must have shape {format_shape(expected)}")
+
+    def mismatch(self, bottoms: tuple[Shape, ...], index: int, demand: str) -> CaffeReproError:
+        """For a bottom that does not go with the first."""
+        first, other = self.describe_bottom(0, bottoms[0]), self.describe_bottom(index, bottoms[index])
+        return self.error(f"bottoms {first} and {other} must {demand}")
+
+    @contextmanager
+    def explaining_range(self, indices: Tensor, count: int, what: str, among: str) -> Iterator[None]:
+        """Torch checks indices as it uses them. A check of our own would stall a GPU, and could not be traced."""
+        try:
+            yield
+        except (IndexError, RuntimeError):
+            if (wrong := indices[(indices < 0) | (indices >= count)]).numel():
+                raise self.error(f"{what} {wrong[0]} is outside the {among}, 0 to {count - 1}") from None
+            raise
 
 
 class Pointwise(Layer):
@@ -101,4 +158,9 @@ class Pointwise(Layer):
         return ()
 
     def is_batch_separable(self, *bottoms: Shape) -> bool:
-        return True
+        return bool(bottoms[0])  # a function of a mean is not the mean of that function
+
+
+def with_gradient_of(value: Tensor, surrogate: Tensor) -> Tensor:
+    """For the places where Caffe's backward pass is not the derivative of its forward pass."""
+    return value.detach() + (surrogate - surrogate.detach()) if surrogate.requires_grad else value

@@ -1,11 +1,12 @@
-"""Convolution."""
+"""Convolution, its transpose and Im2col, over any number of spatial axes."""
 
 import math
 from dataclasses import dataclass
 
+from caffe_repro.layers import sliding
 from caffe_repro.layers.base import BlobSpec, Layer, Window
 from caffe_repro.layers.inner_product import weight_and_bias
-from caffe_repro.layers.lazy import F, Tensor
+from caffe_repro.layers.lazy import Tensor
 from caffe_repro.layers.registry import at_least, register
 from caffe_repro.proto.schema import Shape, format_shape
 
@@ -28,6 +29,10 @@ class Geometry:
         # C's division truncates toward zero, so a kernel that overhangs by less than a stride still fits once.
         spans = (side + 2 * pad - extent for side, pad, extent in zip(sides, self.pad, self.extents, strict=True))
         return tuple(int(span / stride) + 1 for span, stride in zip(spans, self.stride, strict=True))
+
+    def transposed_sides(self, sides: Shape) -> Shape:
+        sizes = zip(sides, self.stride, self.extents, self.pad, strict=True)
+        return tuple(stride * (side - 1) + extent - 2 * pad for side, stride, extent, pad in sizes)
 
     def overhangs(self, sides: Shape) -> Shape:
         return tuple(max(0, e - side - 2 * p) for side, p, e in zip(sides, self.pad, self.extents, strict=True))
@@ -67,9 +72,23 @@ class SlidingLayer(Layer):
             raise self.error(f"{field} has {len(values)} values for {axes} spatial axes", field)
         return values if len(values) == axes else (values or (default,)) * axes
 
+    def top_sides(self, bottom: Shape) -> Shape:
+        sides = self.geometry.output_sides(bottom[self.geometry.axis + 1 :])
+        if min(sides, default=1) < 1:
+            kernel = format_shape(self.geometry.extents)
+            raise self.error(
+                f"a {kernel} kernel does not fit in bottom {self.describe_bottom(0, bottom)}", "kernel_size"
+            )
+        return sides
 
-@register("Convolution", options="convolution_param", bottoms=at_least(1), tops=at_least(1))
-class Convolution(SlidingLayer):
+    def windows(self, *bottoms: Shape) -> tuple[Window, ...] | None:
+        return tuple(map(Window, self.geometry.extents, self.geometry.stride)) if self.geometry.axis == 1 else None
+
+    def is_batch_separable(self, *bottoms: Shape) -> bool:
+        return self.geometry.axis > 0
+
+
+class _Filtering(SlidingLayer):
     """Each bottom goes through the same weights to its own top."""
 
     arithmetic = "matrix"
@@ -78,44 +97,93 @@ class Convolution(SlidingLayer):
         bottom = bottoms[0]
         if len(bottoms) != len(self.node.tops) or len(set(bottoms)) > 1:
             raise self.error("it needs one top per bottom, and bottoms of one shape")
-        geometry = self.read_geometry(bottom)
-        channels, outputs, group = (
-            bottom[geometry.axis],
-            self.require_positive("num_output"),
-            self.options.group,
-        )
+        axis = self.read_geometry(bottom).axis
+        channels, outputs, group = bottom[axis], self.require_positive("num_output"), self.options.group
         if not group or channels % group or outputs % group:
             raise self.error(f"group {group} must divide {channels} channels and {outputs} outputs", "group")
-        sides = geometry.output_sides(bottom[geometry.axis + 1 :])
-        if min(sides, default=1) < 1:
-            raise self.error(
-                f"a {format_shape(geometry.extents)} kernel does not fit in bottom {self.describe_bottom(0, bottom)}",
-                "kernel_size",
-            )
-        return [(*bottom[: geometry.axis], outputs, *sides)] * len(bottoms)
+        return [(*bottom[:axis], outputs, *self.top_sides(bottom))] * len(bottoms)
 
+    def forward(self, *bottoms: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+        axis = self.geometry.axis
+        if axis == 1:
+            return [self.filtered(bottom, weight, bias) for bottom in bottoms]
+        tops = (self.filtered(bottom.reshape(-1, *bottom.shape[axis:]), weight, bias) for bottom in bottoms)
+        return [top.reshape(*bottoms[0].shape[:axis], *top.shape[1:]) for top in tops]
+
+    def filtered(self, batch: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    @property
+    def breaks_in_place(self) -> bool:
+        # Any other kernel works on a copy of the bottom.
+        geometry = self.geometry
+        return set(geometry.kernel + geometry.stride) <= {1} and not any(geometry.pad)
+
+
+@register("Convolution", options="convolution_param", bottoms=at_least(1), tops=at_least(1))
+class Convolution(_Filtering):
     def blob_specs(self, *bottoms: Shape) -> list[BlobSpec]:
         inputs = bottoms[0][self.geometry.axis] // self.options.group
         return weight_and_bias(self.options, (self.options.num_output, inputs, *self.geometry.kernel))
 
-    def forward(self, *bottoms: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
-        return [self._convolve(bottom, weight, bias) for bottom in bottoms]
-
-    def _convolve(self, bottom: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def filtered(self, batch: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         geometry = self.geometry
-        if geometry.axis != 1 or len(geometry.kernel) != 2:
-            raise self.error("only 2-D convolution on axis 1 is supported")
-        rows, columns = geometry.overhangs(tuple(bottom.shape[2:]))
-        if rows or columns:
-            bottom = F.pad(bottom, (0, columns, 0, rows))
-        return F.conv2d(bottom, weight, bias, geometry.stride, geometry.pad, geometry.dilation, self.options.group)
+        batch = sliding.padded(batch, [(0, extra) for extra in geometry.overhangs(tuple(batch.shape[2:]))])
+        return sliding.convolve(
+            batch, weight, bias, geometry.stride, geometry.pad, geometry.dilation, self.options.group
+        )
 
     def multiply_accumulates(self, *bottoms: Shape) -> int:
         per_output = math.prod(self.blob_specs(*bottoms)[0].shape[1:])
         return per_output * sum(map(math.prod, self.top_shapes(*bottoms)))
 
-    def windows(self, *bottoms: Shape) -> tuple[Window, ...] | None:
-        return tuple(map(Window, self.geometry.extents, self.geometry.stride))
 
-    def is_batch_separable(self, *bottoms: Shape) -> bool:
-        return self.geometry.axis > 0
+@register("Deconvolution", options="convolution_param", bottoms=at_least(1), tops=at_least(1))
+class Deconvolution(_Filtering):
+    def top_sides(self, bottom: Shape) -> Shape:
+        sides = self.geometry.transposed_sides(bottom[self.geometry.axis + 1 :])
+        if min(sides, default=1) < 1:
+            raise self.error(f"pad leaves nothing of bottom {self.describe_bottom(0, bottom)}", "pad")
+        return sides
+
+    def blob_specs(self, *bottoms: Shape) -> list[BlobSpec]:
+        outputs = self.options.num_output // self.options.group
+        return weight_and_bias(self.options, (bottoms[0][self.geometry.axis], outputs, *self.geometry.kernel))
+
+    def filtered(self, batch: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        geometry = self.geometry
+        return sliding.deconvolve(
+            batch, weight, bias, geometry.stride, geometry.pad, geometry.dilation, self.options.group
+        )
+
+    def multiply_accumulates(self, *bottoms: Shape) -> int:
+        per_input = math.prod(self.blob_specs(*bottoms)[0].shape[1:])
+        return per_input * sum(map(math.prod, bottoms))
+
+    def windows(self, *bottoms: Shape) -> tuple[Window, ...] | None:
+        # A larger stride steps by a fraction of a position, which a Window cannot say.
+        return super().windows(*bottoms) if set(self.geometry.stride) <= {1} else None
+
+
+@register("Im2col", options="convolution_param")
+class Im2col(SlidingLayer):
+    """Lays each window's values out along the channel axis."""
+
+    arithmetic = "any"
+
+    def top_shapes(self, bottom: Shape) -> list[Shape]:
+        geometry = self.read_geometry(bottom)
+        if not geometry.kernel:
+            raise self.error(f"bottom {self.describe_bottom(0, bottom)} has no axis after its channels", "axis")
+        channels = bottom[geometry.axis] * math.prod(geometry.kernel)
+        return [(*bottom[: geometry.axis], channels, *self.top_sides(bottom))]
+
+    def forward(self, bottom: Tensor) -> list[Tensor]:
+        geometry, first = self.geometry, self.geometry.axis + 1
+        extras = geometry.overhangs(tuple(bottom.shape[first:]))
+        windows = sliding.padded(bottom, [(pad, pad + extra) for pad, extra in zip(geometry.pad, extras, strict=True)])
+        sizes = zip(geometry.extents, geometry.stride, geometry.dilation, strict=True)
+        for axis, (extent, stride, dilation) in enumerate(sizes, first):
+            windows = windows.unfold(axis, extent, stride)[..., ::dilation]
+        spatial, within = range(first, bottom.ndim), range(bottom.ndim, windows.ndim)
+        return [windows.permute(*range(first), *within, *spatial).flatten(geometry.axis, bottom.ndim - 1)]

@@ -2,14 +2,37 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 from caffe_repro.errors import did_you_mean
 from caffe_repro.layers.lazy import Tensor, torch
+from caffe_repro.proto import schema
 from caffe_repro.proto.positions import Origin
 from caffe_repro.proto.schema import Message, Shape, enum_name
 
 
+@dataclass(frozen=True, eq=False)
+class GivenValues:
+    """Stands where a filler would, for a blob whose first values the layer has made itself."""
+
+    values: Any  # a numpy array
+
+
+def given_or_constant(options: Message, value: float) -> Message:
+    """For the few layers whose blob does not start at 0 by default."""
+    return options.filler if options.HasField("filler") else schema.FillerParameter(value=value)
+
+
+def gives_zeros(filler: Message | None) -> bool:
+    if isinstance(filler, GivenValues):
+        return not filler.values.any()
+    return filler is None or (filler.type, filler.value) == ("constant", 0)
+
+
 def check_filler(filler: Message, shape: Shape, origin: Origin) -> None:
+    if isinstance(filler, GivenValues):
+        return
     if filler.type not in _FILLERS:
         raise origin.error(f'unknown filler type "{filler.type}"', did_you_mean(filler.type, _FILLERS))
     if filler.sparse >= 0 and filler.type != "gaussian":
@@ -26,6 +49,8 @@ def filled(filler: Message | None, shape: Shape) -> Tensor:
     """Drawn on the CPU from torch's generator, so a seed gives the same blob on any device."""
     if filler is None:
         return torch.zeros(shape, dtype=torch.float32)
+    if isinstance(filler, GivenValues):
+        return torch.tensor(filler.values)
     return _FILLERS[filler.type](torch.empty(shape, dtype=torch.float32), filler)
 
 

@@ -1,4 +1,4 @@
-"""Fully connected layers."""
+"""Fully connected layers, over values or over one-hot indices."""
 
 import math
 
@@ -19,6 +19,7 @@ class InnerProduct(Layer):
     """An affine map of all axes from `axis` on; earlier axes are kept."""
 
     arithmetic = "matrix"
+    breaks_in_place = True
 
     def top_shapes(self, bottom: Shape) -> list[Shape]:
         return [(*bottom[: self._axis(bottom)], self.require_positive("num_output"))]
@@ -42,3 +43,24 @@ class InnerProduct(Layer):
 
     def _axis(self, bottom: Shape) -> int:
         return self.resolve_axis(self.options.axis, bottom)
+
+
+@register("Embed", options="embed_param")
+class Embed(Layer):
+    """Its arithmetic stays in float32, since bf16 cannot hold an index above 256."""
+
+    def top_shapes(self, bottom: Shape) -> list[Shape]:
+        self.require_positive("input_dim")
+        return [(*bottom, self.require_positive("num_output"))]
+
+    def blob_specs(self, bottom: Shape) -> list[BlobSpec]:
+        return weight_and_bias(self.options, (self.options.input_dim, self.options.num_output))
+
+    def forward(self, bottom: Tensor, *, weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
+        indices = bottom.long()
+        with self.explaining_range(indices, self.options.input_dim, "index", "rows of its weights"):
+            rows = F.embedding(indices, weight)
+        return [rows if bias is None else rows + bias]
+
+    def is_batch_separable(self, bottom: Shape) -> bool:
+        return bool(bottom)

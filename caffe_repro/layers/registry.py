@@ -1,12 +1,14 @@
 """Layer classes by Caffe type name."""
 
 import sys
-from collections.abc import Callable, Iterable
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeVar
 
 from caffe_repro.errors import CaffeReproError, all_at_once, did_you_mean
 from caffe_repro.graph.ir import Node
 from caffe_repro.layers.base import Layer
+from caffe_repro.layers.own_options import options_class
+from caffe_repro.proto import schema
 from caffe_repro.proto.positions import Origin
 
 LayerClass = TypeVar("LayerClass", bound=type[Layer])
@@ -19,12 +21,22 @@ def at_least(count: int) -> range:
 
 
 def register(
-    *type_names: str, options: str | None = None, bottoms: int | range = 1, tops: int | range = 1
+    *type_names: str,
+    options: str | None = None,
+    fields: Mapping[str, Any] | None = None,
+    bottoms: int | range = 1,
+    tops: int | range = 1,
 ) -> Callable[[LayerClass], LayerClass]:
-    """`options` names the layer's field in LayerParameter."""
+    """`options` names the layer's block of options. If the schema lacks it, `fields` gives their defaults."""
+    in_schema = options in schema.LayerParameter.DESCRIPTOR.fields_by_name
+    if options and not in_schema and fields is None:
+        raise CaffeReproError(f'the schema has no "{options}"', hint="declare its fields: fields={name: default}")
+    if fields is not None and (in_schema or not options):
+        raise CaffeReproError("fields needs a name of its own in options, which the schema does not have")
 
     def add(layer_class: LayerClass) -> LayerClass:
         layer_class.options_field = options
+        layer_class.own_options = options_class(options, fields) if options and fields is not None else None
         layer_class.bottom_counts = bottoms if isinstance(bottoms, range) else range(bottoms, bottoms + 1)
         layer_class.top_counts = tops if isinstance(tops, range) else range(tops, tops + 1)
         for name in type_names:
@@ -34,6 +46,10 @@ def register(
         return layer_class
 
     return add
+
+
+def own_option_names() -> set[str]:
+    return {known.options_field for known in LAYER_TYPES.values() if known.options_field and known.own_options}
 
 
 def unknown_types(typed: Iterable[tuple[str, Origin]]) -> list[CaffeReproError]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from caffe_repro.graph.ir import Node
 from caffe_repro.layers import BlobSpec
-from caffe_repro.layers.fillers import check_filler
+from caffe_repro.layers.fillers import check_filler, gives_zeros
 from caffe_repro.proto import schema
 from caffe_repro.proto.schema import Message, Shape, enum_name, format_shape
 
@@ -27,8 +27,7 @@ class Param:
 
     @property
     def starts_at_zero(self) -> bool:
-        filler = self.spec.filler
-        return not self.owner.definition.blobs and (filler is None or (filler.type, filler.value) == ("constant", 0))
+        return not self.owner.definition.blobs and gives_zeros(self.spec.filler)
 
 
 @dataclass

@@ -8,6 +8,7 @@ from functools import cached_property
 from caffe_repro.errors import CaffeReproError, some_of
 from caffe_repro.graph.ir import Graph, Node, Value
 from caffe_repro.layers import BlobSpec, Layer
+from caffe_repro.layers.in_place import check_in_place_work
 from caffe_repro.layers.registry import create_layers
 from caffe_repro.layers.sources import Source
 from caffe_repro.net.params import Param, ParamTable
@@ -83,8 +84,11 @@ def plan_net(graph: Graph, input_shapes: Mapping[str, Shape] | None = None) -> P
     planned = []
     for layer in create_layers(graph.nodes):
         tops = layer.node.tops
+        all_given = all(top.name in given for top in tops)
+        if tops and all_given and not layer.node.bottoms and not isinstance(layer, Source):
+            layer = Source(layer.node)  # DummyData or a Python data layer, whose tops the caller will give
         if isinstance(layer, Source):
-            declared = [()] * len(tops) if all(top.name in given for top in tops) else layer.top_shapes()
+            declared = [()] * len(tops) if all_given else layer.top_shapes()
             shapes.update((top, given.pop(top.name, shape)) for top, shape in zip(tops, declared, strict=True))
             _check_sizes(layer, shapes)
             specs = []
@@ -93,13 +97,17 @@ def plan_net(graph: Graph, input_shapes: Mapping[str, Shape] | None = None) -> P
         planned.append(PlannedLayer(layer, tuple(specs), table.add(layer.node, specs), _loss_weights(layer)))
     if given:
         raise CaffeReproError(f"the net has no input named {some_of(given)}", graph.origin.path)
+    check_in_place_work(graph, [each.layer for each in planned], shapes)
     return Plan(graph, tuple(planned), table.params(), shapes)
 
 
 def _infer(layer: Layer, shapes: Shapes) -> list[Shape]:
     """Adds the layer's top shapes to `shapes`, and returns its bottom shapes."""
     bottoms = [shapes[bottom] for bottom in layer.node.bottoms]
-    shapes.update(zip(layer.node.tops, layer.top_shapes(*bottoms), strict=True))
+    tops = [tuple(shape) for shape in layer.top_shapes(*bottoms)]
+    if len(tops) != len(layer.node.tops):
+        raise layer.error(f"it gives {len(tops)} shapes for {len(layer.node.tops)} tops")
+    shapes.update(zip(layer.node.tops, tops, strict=True))
     _check_sizes(layer, shapes)
     return bottoms
 

@@ -71,7 +71,10 @@ class Program:
     def run(self, inputs: dict[Value, Tensor], params: Sequence[Tensor]) -> dict[Value, Tensor]:
         values = dict(inputs)
         for compute, bottoms, indices, tops, spent in self._schedule:
-            values.update(zip(tops, compute([values[b] for b in bottoms], [params[i] for i in indices]), strict=True))
+            results = compute([values[b] for b in bottoms], [params[i] for i in indices])
+            if not bottoms and (peers := [*params, *inputs.values()]):  # such a step cannot tell the net's device
+                results = [result.to(peers[0]) for result in results]
+            values.update(zip(tops, results, strict=True))
             for value in spent:
                 del values[value]
         return values

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from caffe_repro.errors import CaffeReproError, StrPath, all_at_once
+from caffe_repro.files import read_text
 from caffe_repro.graph.ir import Graph
 from caffe_repro.graph.state import NetState
 from caffe_repro.graph.wiring import build_graph
-from caffe_repro.layers.registry import unknown_types
+from caffe_repro.layers.own_options import stow_blocks
+from caffe_repro.layers.registry import own_option_names, unknown_types
 from caffe_repro.net.plan import Plan, plan_net
 from caffe_repro.proto import prototxt, text
 from caffe_repro.proto.prototxt import NetFile, SolverFile
@@ -18,12 +21,24 @@ from caffe_repro.vgg.configs import command_that_writes
 
 def read_net_file(path: StrPath) -> NetFile:
     with _explained(path):
-        return prototxt.read_net(path)
+        return _net_with_own_options(path) or prototxt.read_net(path)
 
 
 def read_net_or_solver(path: StrPath) -> NetFile | SolverFile:
     with _explained(path):
+        if net := _net_with_own_options(path):
+            return net
         return prototxt.read_net_or_solver(path)
+
+
+def _net_with_own_options(path: StrPath) -> NetFile | None:
+    """The net, if it has options that a user's layer has declared and the schema lacks."""
+    written = read_text(path) if own_option_names() else ""
+    if (stowed := stow_blocks(written, own_option_names())) == written:
+        return None
+    net, lines = prototxt.parse_net(stowed, path), written.split("\n")  # errors quote the file as it was written
+    origins = tuple(replace(origin, lines=lines) for origin in net.layer_origins)
+    return NetFile(net.definition, replace(net.origin, lines=lines), origins)
 
 
 @contextmanager
