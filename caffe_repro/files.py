@@ -6,10 +6,14 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import webencodings
 
 from caffe_repro.errors import CaffeReproError, Location, StrPath
+
+if TYPE_CHECKING:
+    from numpy.typing import ArrayLike
 
 PARTIAL_SUFFIX = ".partial"
 
@@ -42,6 +46,14 @@ def read_text(path: StrPath) -> str:
 def write_text(path: StrPath, text: str) -> None:
     with atomic_output(path) as partial:
         partial.write_text(text, encoding="utf-8", errors="surrogateescape", newline="\n")
+
+
+def write_array(path: StrPath, array: "ArrayLike") -> None:
+    """As .npy, under exactly this name."""
+    import numpy as np  # not at the top: gen-prototxt has no time for it
+
+    with atomic_output(path) as partial, partial.open("wb") as file:
+        np.save(file, array)
 
 
 @contextmanager

@@ -1,15 +1,18 @@
 """What the commands print: results on stdout; logs, progress and errors on stderr."""
 
+import errno
 import json
 import logging
 import os
 import sys
+import tempfile
 import time
 from collections.abc import Iterable, Iterator
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from caffe_repro.files import os_errors
 from caffe_repro.progress import Item
 
 if TYPE_CHECKING:
@@ -54,6 +57,17 @@ def track(items: Iterable[Item], total: int, description: str) -> Iterator[Item]
         if time.monotonic() - last_line > SECONDS_BETWEEN_PLAIN_LINES:
             print(f"{description}: {done / total:.0%} ({done:,} of {total:,})", file=sys.stderr, flush=True)
             last_line = time.monotonic()
+
+
+def check_writable(*outputs: Path | None) -> None:
+    """Before long work, so that its result is not lost to a mistyped path."""
+    for path in filter(None, outputs):
+        with os_errors("write", path):
+            if path.is_dir():
+                raise IsADirectoryError(errno.EISDIR, "it is a folder")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if not path.is_char_device():
+                tempfile.TemporaryFile(dir=path.parent).close()
 
 
 def report(document: "Document", data: Any, as_json: bool, as_markdown: bool, html: Path | None) -> None:

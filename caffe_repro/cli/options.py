@@ -15,6 +15,7 @@ Stages = Annotated[list[str] | None, typer.Option("--stage", help="A stage of th
 Level = Annotated[int, typer.Option(help="The net's level.")]
 
 Device = Annotated[str | None, typer.Option(help="cpu, cuda or cuda:N. By default a GPU, if there is one.")]
+Gpus = Annotated[int | None, typer.Option(min=1, metavar="N", help="Train in N processes, one per GPU.")]
 Precision = Annotated[
     Literal["fp32", "tf32", "bf16", "fp8"] | None,
     typer.Option(help="The arithmetic. By default true fp32, unless a solver file asks for bf16 on a GPU."),
@@ -24,6 +25,22 @@ ListRoot = Annotated[Path | None, typer.Option(metavar="DIR", help="The folder t
 AllowUpscaling = Annotated[
     bool, typer.Option("--allow-upscaling", help="Accept a scale above the size that a database was shrunk to.")
 ]
+
+Net = Annotated[Path, typer.Argument(help="A deploy or training prototxt.")]
+Weights = Annotated[Path, typer.Argument(help="Its caffemodel.")]
+Method = Annotated[
+    Literal["center", "dense", "multi-crop", "both"] | None,
+    typer.Option(help="By default dense for VGG nets, and center for others."),
+]
+Scales = Annotated[str | None, typer.Option(metavar="Q,Q,...", help="Shorter sides to average over.")]
+Labels = Annotated[Path | None, typer.Option(metavar="FILE", help="The model's class names, one per line.")]
+Preprocess = Annotated[
+    Literal["vgg", "none"] | None,
+    typer.Option(help="For a net that does not state it. Both give BGR 0-255; vgg subtracts the paper's mean pixel."),
+]
+Mean = Annotated[str | None, typer.Option(metavar="B,G,R|FILE", help="A mean pixel or a mean file to subtract.")]
+InputScale = Annotated[float | None, typer.Option(help="Multiplies the pixels, after the mean is subtracted.")]
+CropsPerBatch = Annotated[int | None, typer.Option(min=1, help="Crops per batch. It does not change the result.")]
 
 
 def integers(text: str, separator: str, counts: range, option: str, form: str) -> tuple[int, ...]:

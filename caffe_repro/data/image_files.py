@@ -47,6 +47,8 @@ class ImageFiles(Records):
 
     def where(self, index: int) -> Location:
         entry = self.entries[index]
+        if self.path == Path():  # named one by one
+            return Location(entry.name)
         return Location(self.path, entry.line, f'image "{entry.name}"')
 
     def file_bytes(self, index: int) -> bytes:

@@ -74,6 +74,10 @@ def resize_short_side(image: Image, side: int) -> Image:
     return resize(image, *size_at_short_side(image.shape[0], image.shape[1], side))
 
 
+def mirrored(image: Image) -> Image:
+    return _with_channel_axis(cv2.flip(image, 1))
+
+
 def describe_size(image: Image) -> str:
     height, width, channels = image.shape
     return f"{channels}x{height}x{width}"

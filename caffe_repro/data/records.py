@@ -1,18 +1,17 @@
 """What every source of labelled images offers."""
 
 import logging
-import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+from caffe_repro.data.imagenet import SYNSET
 from caffe_repro.data.images import BadImageError, Color, Image
 from caffe_repro.errors import CaffeReproError, Location, some_of
 
 log = logging.getLogger(__name__)
 
-_SYNSET = re.compile(r"n\d{8}\b")
 _ORDER_SAMPLE = 200
 
 
@@ -87,14 +86,14 @@ class LabelMap:
 
 
 def _match_names(records: Records, class_names: Sequence[str]) -> dict[int, int]:
-    labels = {_identity(name): label for label, name in enumerate(class_names)}
-    if unknown := [name for name in records.class_names if _identity(name) not in labels]:
+    labels = {class_identity(name): label for label, name in enumerate(class_names)}
+    if unknown := [name for name in records.class_names if class_identity(name) not in labels]:
         raise CaffeReproError(
             f"these classes are not among the model's: {some_of(unknown)}",
             records.path,
             hint=f"the model's classes are {some_of(class_names)}",
         )
-    mapping = {stored: labels[_identity(name)] for stored, name in enumerate(records.class_names)}
+    mapping = {stored: labels[class_identity(name)] for stored, name in enumerate(records.class_names)}
     if any(stored != label for stored, label in mapping.items()):
         log.info(
             "%s: its %d classes are matched by name to the model's %d",
@@ -105,6 +104,6 @@ def _match_names(records: Records, class_names: Sequence[str]) -> dict[int, int]
     return mapping
 
 
-def _identity(class_name: str) -> str:
+def class_identity(class_name: str) -> str:
     """ImageNet's "n01440764 tench" is the class of the folder n01440764."""
-    return synset.group() if (synset := _SYNSET.match(class_name)) else class_name
+    return synset.group() if (synset := SYNSET.match(class_name)) else class_name

@@ -47,7 +47,7 @@ class Transform:
         if self.short_sides:
             position = int(draws[0] * len(self.short_sides)) if draws else (len(self.short_sides) - 1) // 2
             image = images.resize_short_side(image, self.short_sides[position])
-        self._check(image)
+        self.check(image)
         if not self.crop:
             return image, 0, 0
         spare_rows, spare_columns = image.shape[0] - self.crop, image.shape[1] - self.crop
@@ -55,7 +55,8 @@ class Transform:
         left = int(draws[2] * (spare_columns + 1)) if draws else spare_columns // 2
         return image[top : top + self.crop, left : left + self.crop], top, left
 
-    def _check(self, image: Image) -> None:
+    def check(self, image: Image) -> None:
+        """Of the image as it is just before the crop."""
         channels = image.shape[2]
         if min(image.shape[:2]) < self.crop:
             problem = f"crop_size is {self.crop}"

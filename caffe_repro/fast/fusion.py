@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
+from caffe_repro.fast import unfolded
 from caffe_repro.fast.conv_relu import ConvReLU
 from caffe_repro.graph.ir import Value
 from caffe_repro.layers.activation import ReLU
@@ -50,7 +51,9 @@ def _conv_relu(step: Step, relu: PlannedLayer) -> Step:
     def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
         if any(convolution.geometry.overhangs(bottoms[0].shape[2:])):
             return relu.layer.forward(*step.compute(bottoms, params))
-        weight, bias = (*params, None)[:2]
+        weight, bias = params[0], params[1] if len(params) > 1 else None
+        if unfolded.suits(weight, convolution.geometry, convolution.options.group):
+            return [unfolded.unfolded_convolution(bottoms[0], weight, bias, convolution.geometry).relu_()]
         return [ConvReLU.apply(bottoms[0], weight, bias, convolution.geometry, convolution.options.group)]
 
     return Step((*step.layers, relu), compute)

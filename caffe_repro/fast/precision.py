@@ -55,6 +55,12 @@ def choose_precision(name: str, device: torch.device) -> Precision:
     return precision
 
 
+def wished_precision(name: str, device: torch.device) -> Precision:
+    """A solver file's wish holds only on a GPU that can meet it."""
+    wish = parse_precision(name)
+    return wish if device.type == "cuda" and not why_unavailable(wish, device) else "fp32"
+
+
 def set_tf32(allowed: bool) -> None:
     """Torch's switches are global, and stay set because the backward pass reads them later."""
     torch.backends.cudnn.allow_tf32 = allowed

@@ -38,6 +38,11 @@ class World:
     def cores(self) -> int:
         return max(1, usable_cores() // self.local_size)
 
+    def describe(self) -> str:
+        device = self.device
+        name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+        return name if self.size == 1 else f"{name}, in {self.size} processes"
+
     def summed(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
             dist.all_reduce(tensor)

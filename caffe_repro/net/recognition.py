@@ -6,7 +6,7 @@ from caffe_repro.graph.ir import Graph
 from caffe_repro.vgg.configs import ALL_CONFIGS, LRN, Block
 
 _RELEASED_NAME = re.compile(r"VGG_ILSVRC_(16|19)_layers?")
-_BETWEEN_WEIGHTS = {"ReLU", "Dropout", "Softmax", "SoftmaxWithLoss", "Accuracy"}
+_BETWEEN_WEIGHTS = {"Bias", "ReLU", "Dropout", "Softmax", "SoftmaxWithLoss", "Accuracy"}
 
 
 def vgg_config_of(graph: Graph) -> str | None:

@@ -11,7 +11,7 @@ import torch
 from caffe_repro.data.feed import FeedSetup
 from caffe_repro.errors import CaffeReproError
 from caffe_repro.fast.module import FastNet
-from caffe_repro.fast.precision import Precision, choose_precision, parse_precision, why_unavailable
+from caffe_repro.fast.precision import Precision, choose_precision, wished_precision
 from caffe_repro.fast.world import World
 from caffe_repro.graph.rewrite import upstream
 from caffe_repro.layers.loss import LabelledLayer
@@ -44,14 +44,12 @@ def device_name(settings: Message, asked: str | None) -> str | None:
 
 
 def precision_for(job: Job, device: torch.device) -> Precision:
-    """The file's wish holds only on a GPU that can meet it. An option must be met."""
     if job.options.precision:
         return choose_precision(job.options.precision, device)
     try:
-        wish = parse_precision(job.settings.gpu_precision)
+        return wished_precision(job.settings.gpu_precision, device)
     except CaffeReproError as error:
         raise job.solver.origin.at("gpu_precision").error(error.problem, error.hint) from None
-    return wish if device.type == "cuda" and not why_unavailable(wish, device) else "fp32"
 
 
 @contextmanager

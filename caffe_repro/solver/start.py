@@ -59,9 +59,7 @@ def _snapshot_to_resume(job: Job, plan: Plan) -> Snapshot | None:
         return load_snapshot(resume, plan)
     snapshot = job.snapshots.newest_whole(plan) if resume else None
     if resume and not snapshot:
-        log.warning(
-            "there is no snapshot %s_iter_*.solverstate to resume, so the run starts at 0", job.snapshots.prefix
-        )
+        log.info("there is no snapshot %s_iter_*.solverstate to resume, so the run starts at 0", job.snapshots.prefix)
     return snapshot
 
 

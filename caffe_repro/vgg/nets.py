@@ -1,6 +1,6 @@
 """Net prototxt, laid out as a person would write it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from textwrap import indent
 
 from caffe_repro.vgg import paper
@@ -39,20 +39,21 @@ def train_net_text(variant: Variant) -> str:
     return "".join(parts)
 
 
-def deploy_net_text(variant: Variant, preprocess: Sequence[str] | None = None) -> str:
-    """`preprocess` replaces the paper's subtraction of the mean pixel."""
+def deploy_net_text(variant: Variant, subtracts_mean: bool = False) -> str:
+    """With `subtracts_mean`, the net takes raw pixels and its weights hold the mean."""
     shape = " ".join(f"dim: {dim}" for dim in (_DEPLOY_BATCH, 3, variant.crop, variant.crop))
-    steps = [*_scale_fields(variant.scale_range), f"crop_size: {variant.crop}", *(preprocess or _mean_fields())]
-    return "".join(
-        [
-            _header(variant, "for inference"),
-            "# The input is BGR, 0-255, prepared like this. short_side is the training scale, S.\n",
-            indent(_block("preprocess", steps), "#@ ") + "\n\n",
-            _layer("data", "Input", [], ["data"], [f"input_param {{ shape {{ {shape} }} }}"]),
-            *_body(variant, []),
-            "\n" + _layer("prob", "Softmax", ["fc8"], ["prob"]),
-        ]
-    )
+    steps = [*_scale_fields(variant.scale_range), f"crop_size: {variant.crop}"]
+    parts = [
+        _header(variant, "for inference"),
+        "# The input is BGR, 0-255, prepared like this. short_side is the training scale, S.\n",
+        indent(_block("preprocess", steps if subtracts_mean else steps + _mean_fields()), "#@ ") + "\n\n",
+        _layer("data", "Input", [], ["data"], [f"input_param {{ shape {{ {shape} }} }}"]),
+    ]
+    if subtracts_mean:
+        parts.append("# The net subtracts the mean pixel itself, so do not subtract it first.\n")
+        parts.append(_layer("centered", "Bias", ["data"], ["centered"], ["param { lr_mult: 0 }"]))
+    parts += _body(variant, [], "centered" if subtracts_mean else "data")
+    return "".join([*parts, "\n", _layer("prob", "Softmax", ["fc8"], ["prob"])])
 
 
 def _header(variant: Variant, purpose: str) -> str:
@@ -101,8 +102,7 @@ def _color_shift() -> str:
     return _block("color_shift", ["std: 0.1", f"eigenvalue: {list(paper.COLOR_EIGENVALUES)}", *vectors])
 
 
-def _body(variant: Variant, fillers: list[str]) -> Iterator[str]:
-    blob = "data"
+def _body(variant: Variant, fillers: list[str], blob: str = "data") -> Iterator[str]:
     for number, (block, width) in enumerate(zip(ALL_CONFIGS[variant.config], BLOCK_WIDTHS, strict=True), start=1):
         yield f"\n# Block {number}\n"
         for position, kernel in enumerate(block, start=1):
@@ -113,7 +113,9 @@ def _body(variant: Variant, fillers: list[str]) -> Iterator[str]:
                 continue
             name = f"conv{number}_{position}"
             fields = [f"num_output: {variant.widened(width)}", f"kernel_size: {kernel}", f"pad: {int(kernel) // 2}"]
-            yield _layer(name, "Convolution", [blob], [blob := name], [_block("convolution_param", fields + fillers)])
+            frozen = ["param { lr_mult: 0 }"] * 2 if fillers and not variant.train_convolutions else []
+            options = [*frozen, _block("convolution_param", fields + fillers)]
+            yield _layer(name, "Convolution", [blob], [blob := name], options)
             yield _layer(f"relu{number}_{position}", "ReLU", [blob], [blob])
         options = ["pooling_param { pool: MAX kernel_size: 2 stride: 2 }"]
         yield _layer(f"pool{number}", "Pooling", [blob], [blob := f"pool{number}"], options)

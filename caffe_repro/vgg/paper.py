@@ -3,6 +3,8 @@
 CLASSES = 1000
 CROP = 224
 SCALE = 256
+JITTER = (256, 512)
+JITTER_TEST_SCALES = (256, 384, 512)
 BATCH = 256
 ITERATIONS = 370_000
 VALIDATION_IMAGES = 50_000
@@ -18,3 +20,8 @@ TABLE_2_MILLIONS = {"A": 133, "A-LRN": 133, "B": 133, "C": 134, "D": 138, "E": 1
 # Section 2.3: weights of a stack with C channels, in units of C squared, by (layers, kernel size).
 STACK_WEIGHTS = {(3, 3): 27, (1, 7): 49}
 ONE_7X7_PERCENT_MORE = 81
+
+
+def scaled(side: int, crop: int) -> int:
+    """One of the paper's scales, in proportion to another crop."""
+    return round(side * crop / CROP)

@@ -26,6 +26,7 @@ class Variant:
     train_data: str = "data/train_lmdb"
     val_data: str = "data/val_lmdb"
     mirror: bool = True
+    train_convolutions: bool = True
 
     def __post_init__(self) -> None:
         smallest, largest = self.scale_range
@@ -47,7 +48,7 @@ class Variant:
 
     @property
     def scale_range(self) -> tuple[int, int]:
-        side = round(self.crop * paper.SCALE / paper.CROP)
+        side = paper.scaled(paper.SCALE, self.crop)
         return self.scale or (side, side)
 
     @property

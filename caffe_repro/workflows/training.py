@@ -7,8 +7,6 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
 from caffe_repro.fast.precision import Precision
 from caffe_repro.fast.world import World, joined_world
 from caffe_repro.reports.document import Cell, Document
@@ -53,7 +51,7 @@ def train(
 ) -> TrainResult:
     """`watch` makes a listener that shows progress."""
     precision = precision_for(job, world.device)
-    log.info("Training in %s on %s", precision, _describe(world))
+    log.info("Training in %s on %s", precision, world.describe())
     for note in job.notes:
         log.info("%s", note)
     with ExitStack() as stack:
@@ -69,12 +67,6 @@ def train(
     if reporter is None:
         return TrainResult(outcome, solver.iteration, weights)
     return TrainResult(outcome, solver.iteration, weights, reporter.path, reporter.document)
-
-
-def _describe(world: World) -> str:
-    device = world.device
-    name = f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
-    return name if world.size == 1 else f"{name}, in {world.size} processes"
 
 
 def _log_setup(solver: Solver) -> None:
@@ -106,7 +98,7 @@ class _Reporter:
         facts: dict[str, Cell] = {
             "Iterations": f"{solver.iteration:,}, {state}",
             "Parameters": net.plan.param_count,
-            "Arithmetic": f"{self._precision} on {_describe(solver.world)}",
+            "Arithmetic": f"{self._precision} on {solver.world.describe()}",
             "Seed": str(solver.seed),
         }
         self.document = training_document(net, read_metrics(self.metrics.path), facts, self._accuracies)

@@ -53,7 +53,7 @@ def train_from_prototxt(
     ] = None,
     force: Annotated[bool, typer.Option("--force", help="Replace another run's snapshots.")] = False,
     device: options.Device = None,
-    gpus: Annotated[int | None, typer.Option(min=1, metavar="N", help="Train in N processes, one per GPU.")] = None,
+    gpus: options.Gpus = None,
     precision: options.Precision = None,
     memory_limit: Annotated[
         float | None, typer.Option(min=1e-6, metavar="GB", help="Split batches to stay within this much memory.")

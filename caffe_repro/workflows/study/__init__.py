@@ -1,0 +1,1 @@
+"""The paper's whole study as one resumable run."""
