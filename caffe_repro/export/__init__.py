@@ -1,1 +1,1 @@
-"""Nets as ONNX and as standalone PyTorch source."""
+"""ONNX and standalone PyTorch, both made by tracing each layer's one definition."""

@@ -54,7 +54,7 @@ class DetectionOutput(Layer):
             top_k=nms.top_k if nms.HasField("top_k") and nms.top_k >= 0 else None,
             keep_top_k=options.keep_top_k if options.keep_top_k >= 0 else None,
         )
-        return [top.detach()]
+        return [top]
 
 
 @Standalone
@@ -90,7 +90,7 @@ def ssd_detections(
         found.append(rows[best.sort().values])
     if not any(len(rows) for rows in found):  # SSD then gives one placeholder for each image
         return scores.new_tensor([[image] + [-1] * 6 for image in range(len(scores))]).reshape(1, 1, -1, 7)
-    return torch.cat(found)[None, None]
+    return torch.cat(found).detach()[None, None]
 
 
 def _decode_boxes(shifts: Tensor, priors: Tensor, code_type: str) -> Tensor:

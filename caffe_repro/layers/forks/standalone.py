@@ -11,10 +11,10 @@ from caffe_repro.layers.lazy import Tensor, torch
 class Standalone:
     """Decorates a function that a tracer sees as one call, and that the PyTorch export copies as source.
 
-    The function returns its layer's only top. It may use torch, F and its module's other functions, and no more.
+    It may use torch, F and its module's other functions, and no more. In a layer, it returns the only top.
     """
 
-    function: Callable[..., Tensor]
+    function: Callable[..., Any]
 
     def __call__(self, *tensors: Tensor, **options: Any) -> Tensor:
         if torch.overrides.has_torch_function(tensors):

@@ -1,0 +1,39 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from caffe_repro.cli import options
+
+
+def export(
+    net: Annotated[Path, typer.Argument(help="A net prototxt. Its TEST phase is exported, up to any losses.")],
+    weights: Annotated[Path, typer.Argument(help="A caffemodel, or HDF5 weights.")],
+    to: Annotated[Literal["onnx", "torch"], typer.Option(help="An ONNX file, or a folder of PyTorch source.")],
+    out: Annotated[Path, typer.Option(metavar="PATH", help="The file or folder to write.")],
+    output: Annotated[
+        list[str] | None, typer.Option(metavar="BLOB", help="End at this blob, not the net's outputs; may be repeated.")
+    ] = None,
+    input_shape: Annotated[
+        list[str] | None, typer.Option(metavar="BLOB=NxCxHxW", help="Replace an input's shape; may be repeated.")
+    ] = None,
+    stages: options.Stages = None,
+    level: options.Level = 0,
+    force: Annotated[bool, typer.Option("--force", help="Replace an earlier export's files.")] = False,
+) -> None:
+    """Export a net to ONNX or to standalone PyTorch, and check the result against the reference net.
+
+    Example: caffe-repro export vgg_d_deploy.prototxt vgg_d.caffemodel --to onnx --out vgg_d.onnx
+    """
+    shapes = {}
+    for text in input_shape or ():
+        name, _, shape = text.rpartition("=")
+        if not name:
+            raise typer.BadParameter(f'"{text}" is not of the form BLOB=NxCxHxW', param_hint="--input-shape")
+        shapes[name] = options.integers(shape, "x", range(1, 33), "--input-shape", "NxCxHxW")
+
+    from caffe_repro.export.job import export_net
+
+    export_net(
+        net, weights, to, out, outputs=output or (), input_shapes=shapes, stages=stages or (), level=level, force=force
+    )
