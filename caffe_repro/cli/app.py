@@ -1,7 +1,9 @@
 """The console scripts, and the only place where an error is printed."""
 
 import io
+import os
 import pkgutil
+import re
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -9,6 +11,7 @@ from importlib import import_module
 import typer
 
 import caffe_repro
+from caffe_repro import limits
 from caffe_repro.cli import commands, console
 from caffe_repro.errors import CaffeReproError
 
@@ -57,11 +60,22 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # names need not suit the terminal's encoding
     console.log_to_stderr()
+    # OpenCV reads this as it loads, and then refuses a larger image by its header.
+    os.environ.setdefault("OPENCV_IO_MAX_IMAGE_PIXELS", str(limits.IMAGE_PIXELS))
     try:
         app(arguments)
     except CaffeReproError as error:
-        print(f"error: {error}", file=sys.stderr)
-        sys.exit(1)
+        sys.exit(_failure(error))
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("allocate memory|out of memory", str(error)):
+            raise
+        hint = "use a smaller batch or input; when training, --memory-limit splits batches"
+        sys.exit(_failure(CaffeReproError(f"out of memory. {error}".partition("\n")[0], hint=hint)))
+
+
+def _failure(error: CaffeReproError) -> int:
+    print(f"error: {error}", file=sys.stderr)
+    return 1
 
 
 def main() -> None:

@@ -41,7 +41,7 @@ class Conversion:
 
 class _Converted(NamedTuple):
     record: bytes
-    size: str | None  # known if the image was decoded in full
+    size: tuple[int, ...]  # coarse, if the image was only checked
     was_16_bit: bool
 
 
@@ -78,9 +78,11 @@ def _convert(files: ImageFiles, index: int, how: Conversion) -> _Converted | Caf
 
 def _to_record(data: bytes, label: int, how: Conversion) -> _Converted:
     was_16_bit = images.is_16_bit_png(data)
-    if not (how.changes_pixels or how.raw or how.same_size or was_16_bit):
-        images.check_decodable(data)
-        return _Converted(datum.encoded_record(data, label), None, False)
+    if not (how.changes_pixels or how.raw or how.same_size):
+        coarse_size = images.check_decodable(data)
+        # Caffe cannot read a 16-bit record.
+        stored = images.encode_like(images.decode(data, "color"), data) if was_16_bit else data
+        return _Converted(datum.encoded_record(stored, label), coarse_size, was_16_bit)
     image = images.decode(data, "gray" if how.gray else "color")
     if how.size:
         image = images.resize(image, *how.size)
@@ -89,18 +91,17 @@ def _to_record(data: bytes, label: int, how: Conversion) -> _Converted:
     if how.raw:
         record = datum.raw_record(image, label)
     else:
-        # Caffe cannot read a 16-bit record, so that too is encoded anew.
         record = datum.encoded_record(
             images.encode_like(image, data) if how.changes_pixels or was_16_bit else data, label
         )
-    return _Converted(record, images.describe_size(image), was_16_bit)
+    return _Converted(record, image.shape, was_16_bit)
 
 
 def _keyed(
     files: ImageFiles, order: list[int], results: Iterable[_Converted | CaffeReproError], how: Conversion
 ) -> Iterator[tuple[bytes, bytes]]:
     """Gives records convert_imageset's keys, and reports what it notices on the way."""
-    sizes: dict[str, int] = {}  # the first two, each with an image that has it
+    sizes: dict[tuple[int, ...], int] = {}  # the first two, each with an image that has it
     reduced = []
     for position, (index, result) in enumerate(zip(order, results, strict=True)):
         if isinstance(result, CaffeReproError):
@@ -108,15 +109,19 @@ def _keyed(
                 raise CaffeReproError(result.problem, result.where, hint="mend it, or give --skip-bad")
             log.warning("skipped %s", result)
             continue
-        if result.size and len(sizes) < 2:
+        if len(sizes) < 2:
             sizes.setdefault(result.size, index)
         if how.same_size and len(sizes) > 1:
-            raise CaffeReproError(f"the images differ in size: {' and '.join(sizes)}", files.where(index))
+            raise CaffeReproError(_size_difference(files, sizes.values()), files.path)
         if result.was_16_bit:
             reduced.append(files.name(index))
         yield (b"%08d_" % position + os.fsencode(files.name(index)))[:_LONGEST_KEY], result.record
     if reduced:
         log.warning("reduced from 16 to 8 bits per channel: %s", some_of(reduced))
     if len(sizes) > 1 and not how.short_side:
-        examples = ", ".join(f"{files.name(index)} is {size}" for size, index in sizes.items())
-        log.warning("the images differ in size (%s), so a net must crop them; --resize HxW makes them equal", examples)
+        log.info("%s; a net must crop them, or --resize HxW evens them out", _size_difference(files, sizes.values()))
+
+
+def _size_difference(files: ImageFiles, indices: Iterable[int]) -> str:
+    examples = (f"{files.name(index)} is {images.describe_size(files.read(index)[0])}" for index in indices)
+    return f"the images differ in size ({', '.join(examples)})"

@@ -6,6 +6,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from caffe_repro import limits
+
 Image = NDArray[Any]  # uint8, or float32 from a record's float_data
 Color = Literal["color", "gray", "stored"]
 
@@ -13,6 +15,7 @@ _FLAGS = {"color": cv2.IMREAD_COLOR, "gray": cv2.IMREAD_GRAYSCALE, "stored": cv2
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _PNG_START, _PNG_END = b"\x89PNG", b"IEND"
 _PNG_DEPTH_OFFSET = 24
+_TOO_LARGE = f"the image is over the limit of {limits.IMAGE_PIXELS:,} pixels"
 
 # We report a bad image ourselves, with its name.
 cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
@@ -29,9 +32,16 @@ def decode(data: bytes, color: Color) -> Image:
     return _with_channel_axis(image)
 
 
-def check_decodable(data: bytes) -> None:
+def check_decodable(data: bytes) -> tuple[int, int]:
+    """Returns the height and the width in eighths, rounded up."""
+    if not data.startswith(_JPEG_START):
+        height, width, _ = _decode(data, cv2.IMREAD_COLOR).shape
+        return -(-height // 8), -(-width // 8)
     # At an eighth of the size a JPEG is still read to its end, in well under half the time.
-    _decode(data, cv2.IMREAD_REDUCED_GRAYSCALE_8 if data.startswith(_JPEG_START) else cv2.IMREAD_COLOR)
+    rows, columns = _decode(data, cv2.IMREAD_REDUCED_GRAYSCALE_8).shape
+    if (8 * rows - 7) * (8 * columns - 7) > limits.IMAGE_PIXELS:
+        raise BadImageError(_TOO_LARGE)
+    return rows, columns
 
 
 def _decode(data: bytes, flags: int) -> Image:
@@ -40,7 +50,8 @@ def _decode(data: bytes, flags: int) -> Image:
     try:
         image = cv2.imdecode(np.frombuffer(data, np.uint8), flags)
     except cv2.error as error:
-        raise BadImageError(f"the image cannot be decoded: {error.err}") from error
+        problem = _TOO_LARGE if "MAX_IMAGE" in error.err else f"the image cannot be decoded: {error.err}"
+        raise BadImageError(problem) from error
     if image is not None:
         return image
     for start, end in ((_JPEG_START, _JPEG_END), (_PNG_START, _PNG_END)):
@@ -62,6 +73,8 @@ def resize(image: Image, height: int, width: int) -> Image:
     """Bilinear, without antialiasing."""
     if image.shape[:2] == (height, width):
         return image
+    if height * width > limits.IMAGE_PIXELS:
+        raise BadImageError(f"resized to {height}x{width}, {_TOO_LARGE}")
     return _with_channel_axis(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR))
 
 

@@ -24,6 +24,7 @@ def read_list(path: Path, root: Path | None = None) -> ImageFiles:
 
 
 def parse_list(text: str, path: Path) -> list[Entry]:
+    """A backslash is Windows' separator."""
     entries: list[Entry] = []
     headers: list[str] = []
     for number, line in enumerate(text.split("\n"), start=1):
@@ -32,7 +33,7 @@ def parse_list(text: str, path: Path) -> list[Entry]:
             continue
         integer = _INTEGER.fullmatch(label)
         if name and integer and int(integer[1]) in _LABEL_RANGE:
-            entries.append(Entry(name, int(integer[1]), number))
+            entries.append(Entry(name.replace("\\", "/"), int(integer[1]), number))
             continue
         where = Location(path, number, excerpt=line.strip())
         if is_image_name(label) or (entries and not name):

@@ -22,6 +22,7 @@ class Transform:
     color_shift: Floats | None = None  # turns three standard normals into a shift
     scale: float = 1.0
     mirror: bool = False
+    owner: str | None = None  # the layer that it belongs to, for errors
 
     @classmethod
     def from_message(cls, options: Message, origin: Origin) -> "Transform":
@@ -38,6 +39,7 @@ class Transform:
             color_shift=_color_shift(options.color_shift, origin) if options.HasField("color_shift") else None,
             scale=options.scale,
             mirror=options.mirror,
+            owner=origin.part,
         )
 
     def cut(self, image: Image, draws: tuple[float, float, float] | None) -> tuple[Image, int, int]:
@@ -68,7 +70,8 @@ class Transform:
             problem = "color_shift needs 3 channels"
         else:
             return
-        raise BadImageError(f"the image is {images.describe_size(image)}, but {problem}")
+        place = f"in {self.owner} " if self.owner else ""
+        raise BadImageError(f"the image is {images.describe_size(image)}, but {place}{problem}")
 
 
 def _short_sides(options: Message, origin: Origin) -> range | None:

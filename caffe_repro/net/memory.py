@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from caffe_repro.errors import CaffeReproError
 from caffe_repro.net.plan import Plan
 from caffe_repro.proto.schema import format_shape
 
@@ -40,9 +41,16 @@ def format_bytes(count: float) -> str:
 def check_params_fit(plan: Plan) -> None:
     needed, available = plan.param_count * FLOAT_BYTES, host_memory()
     if needed > available:
-        largest = max(plan.params, key=lambda param: math.prod(param.shape))
-        raise largest.owner.origin.error(
-            f"its {largest.spec.name} of shape {format_shape(largest.shape)} brings the net's weights to "
-            f"{format_bytes(needed)}, and only {format_bytes(available)} of memory can be used",
-            hint="check num_output here and in the layer before",
-        )
+        raise too_large(plan, f"only {format_bytes(available)} of memory can be used")
+
+
+def too_large(plan: Plan, shortage: str) -> CaffeReproError:
+    """Points at the largest parameter, which is where a slip of the keyboard shows."""
+    if not plan.params:
+        return plan.graph.origin.error(shortage)
+    largest = max(plan.params, key=lambda param: math.prod(param.shape))
+    return largest.owner.origin.error(
+        f"its {largest.spec.name} of shape {format_shape(largest.shape)} brings the net's weights to "
+        f"{format_bytes(plan.param_count * FLOAT_BYTES)}; {shortage}",
+        hint="check num_output here and in the layer before",
+    )

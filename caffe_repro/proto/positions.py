@@ -5,9 +5,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from caffe_repro.errors import CaffeReproError, Location
+from caffe_repro import limits
+from caffe_repro.errors import CaffeReproError, Location, StrPath
 
-_TOKEN = re.compile(r"""\#.*|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+'|[-+.\w]+|[{}<>\[\]]""")
+# An unclosed string runs to the end of its line, so that no text is scanned twice.
+_COMMENT_OR_STRING = r"""\#.*|"(?:[^"\\\n]|\\.)*+"?|'(?:[^'\\\n]|\\.)*+'?"""
+_TOKEN = re.compile(_COMMENT_OR_STRING + r"|[-+.\w]+|[{}<>\[\]]")
+_BRACKET = re.compile(_COMMENT_OR_STRING + r"|([{<])|([}>])")
 
 # Protobuf strings cannot hold surrogates, so bytes that were not UTF-8 ride in private-use characters.
 HIDE_RAW_BYTES = {0xDC00 + byte: 0xF700 + byte for byte in range(0x80, 0x100)}
@@ -51,6 +55,23 @@ def scan(lines: Sequence[str]) -> Span:
                 enclosing.append((current, values))
                 current, values, in_list = value, None, False
     return root
+
+
+def check_limits(text: str, path: StrPath) -> None:
+    """In one pass that builds nothing."""
+    depth = blocks = 0
+    for bracket in _BRACKET.finditer(text):
+        if bracket[1]:
+            blocks, depth = blocks + (depth == 0), depth + 1
+        elif bracket[2]:
+            depth = max(0, depth - 1)
+        if depth > limits.NESTING or blocks > limits.LAYERS:
+            problem = (
+                f"blocks nest over {limits.NESTING} deep" if depth > 1 else f"it has over {limits.LAYERS:,} layers"
+            )
+            raise CaffeReproError(
+                f"{problem}, which is the limit", Location(path, text.count("\n", 0, bracket.end()) + 1)
+            )
 
 
 def _tokens(lines: Sequence[str]) -> Iterator[tuple[int, str]]:

@@ -3,10 +3,11 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from caffe_repro.errors import StrPath
-from caffe_repro.files import read_text
+from caffe_repro import limits
+from caffe_repro.errors import CaffeReproError, StrPath
+from caffe_repro.files import os_errors, read_text
 from caffe_repro.proto import kinds, schema, text, upgrade
-from caffe_repro.proto.positions import Origin, scan
+from caffe_repro.proto.positions import Origin, check_limits, scan
 from caffe_repro.proto.schema import Message
 
 
@@ -31,7 +32,7 @@ class SolverFile:
 
 
 def read_net(path: StrPath) -> NetFile:
-    return parse_net(read_text(path), path)
+    return parse_net(_read(path), path)
 
 
 def parse_net(prototxt: str, path: StrPath = "<net>") -> NetFile:
@@ -49,7 +50,7 @@ def net_from_message(definition: Message, origin: Origin) -> NetFile:
 
 
 def read_solver(path: StrPath) -> SolverFile:
-    return parse_solver(read_text(path), path)
+    return parse_solver(_read(path), path)
 
 
 def parse_solver(prototxt: str, path: StrPath = "<solver>") -> SolverFile:
@@ -60,6 +61,17 @@ def parse_solver(prototxt: str, path: StrPath = "<solver>") -> SolverFile:
 
 
 def read_net_or_solver(path: StrPath) -> NetFile | SolverFile:
-    prototxt = read_text(path)
+    prototxt = _read(path)
     is_solver = kinds.kind_of_fields(scan(prototxt.split("\n")).fields) == "solver"
     return parse_solver(prototxt, path) if is_solver else parse_net(prototxt, path)
+
+
+def _read(path: StrPath) -> str:
+    with os_errors("read", path):
+        size = Path(path).stat().st_size
+    if size > limits.PROTOTXT_BYTES:
+        problem = f"at {size:,} bytes it is over the limit for a prototxt, {limits.PROTOTXT_BYTES:,}"
+        raise CaffeReproError(problem, path, hint="if it holds weights, give the net's prototxt first")
+    prototxt = read_text(path)
+    check_limits(prototxt, path)
+    return prototxt

@@ -5,9 +5,8 @@ import math
 
 import torch
 
-from caffe_repro.errors import CaffeReproError
 from caffe_repro.fast.world import World
-from caffe_repro.net.memory import FLOAT_BYTES, format_bytes, host_memory
+from caffe_repro.net.memory import FLOAT_BYTES, format_bytes, host_memory, too_large
 from caffe_repro.net.plan import Plan
 from caffe_repro.net.splitting import activation_bytes, inseparable_layer
 
@@ -47,7 +46,7 @@ class MemoryBudget:
                     f"{shortage}; because of this layer, running it in pieces would change the result",
                     hint=f"a batch of {possible} would fit (--batch-size {possible})",
                 )
-            raise CaffeReproError(shortage, plan.graph.origin.path, hint="the net itself is too large for this device")
+            raise too_large(plan, shortage)
         if size < batch and training:
             pieces = math.ceil(batch / size)
             log.info("To save memory each batch of %d runs in %d pieces; the update is the same", batch, pieces)

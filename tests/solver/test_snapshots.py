@@ -1,7 +1,6 @@
 import json
 import os
 import random
-import resource
 import shutil
 import signal
 import time
@@ -12,7 +11,7 @@ import pytest
 
 from caffe_repro.proto.solver_state import read_state
 from caffe_repro.solver.snapshot_files import SnapshotFiles
-from tests.support.processes import start_command
+from tests.support.processes import limit_file_size, start_command
 from tests.support.training import DROPOUT, weights_in, write_net, write_solver
 
 PLATEAU = "#@ plateau { patience_epochs: 2 max_drops: 2 } test_each_epoch: true"
@@ -106,11 +105,6 @@ def test_a_signal_saves_and_stops(name):
     assert process.exitcode == 0
     assert len(names()) == 4
     assert f"Stopped at iteration {last}. To go on, run the same command with --resume" in Path("log.txt").read_text()
-
-
-def limit_file_size():
-    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
 
 @pytest.mark.parametrize("snapshot_format", ["BINARYPROTO", "HDF5"])

@@ -2,6 +2,8 @@
 
 import multiprocessing
 import os
+import resource
+import signal
 import socket
 import subprocess
 import sys
@@ -23,6 +25,12 @@ def torchrun(processes, *arguments):
     done = subprocess.run(command, env=ON_LOOPBACK, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def limit_file_size():
+    """Makes writes fail as on a full disk."""
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
 
 def start_command(*arguments, log="log.txt", before=None):
