@@ -90,7 +90,11 @@ class Layer:
 
     @property
     def shares_memory(self) -> bool:
-        """Whether in Caffe the tops are views of the bottom or, with no bottom, of the layer's own blob."""
+        """Whether in Caffe the tops are views of the bottom."""
+        return False
+
+    def relies_on_top(self, *bottoms: Any, **unused: Any) -> bool:
+        """Whether in Caffe the next pass expects the tops' memory to be as this layer left it."""
         return False
 
     def reset(self) -> None:

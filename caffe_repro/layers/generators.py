@@ -14,8 +14,6 @@ _LEGACY_DIMS = ("num", "channels", "height", "width")
 class Parameter(Layer):
     """Its top is a learnable blob."""
 
-    shares_memory = True
-
     def top_shapes(self) -> list[Shape]:
         return [tuple(self.options.shape.dim)]
 
@@ -24,6 +22,9 @@ class Parameter(Layer):
 
     def forward(self, *, value: Tensor) -> list[Tensor]:
         return [value]
+
+    def relies_on_top(self) -> bool:
+        return True
 
 
 @register("DummyData", options="dummy_data_param", bottoms=0, tops=at_least(1))
@@ -43,6 +44,9 @@ class DummyData(Layer):
 
     def forward(self) -> list[Tensor]:
         return list(map(filled, self._fillers, self.top_shapes()))
+
+    def relies_on_top(self) -> bool:
+        return any(filler.type == "constant" for filler in self._fillers)  # Caffe runs those only once
 
     @property
     def is_random(self) -> bool:

@@ -15,7 +15,7 @@ _RENAME = "give the top a name of its own; the layer then computes what the file
 
 def check_in_place_work(graph: Graph, layers: Sequence[Layer], shapes: Mapping[Value, Shape]) -> None:
     memory: dict[Value, list[Value]] = {}  # the values that one piece of Caffe's memory holds at present
-    learned: set[Value] = set()
+    relied_on: dict[Value, Node] = {}
     overwritten: dict[Value, Node] = {}
     for layer in layers:
         node = layer.node
@@ -30,10 +30,11 @@ def check_in_place_work(graph: Graph, layers: Sequence[Layer], shapes: Mapping[V
                 held = memory[top] = memory[node.bottoms[slot if in_place else 0]]
             else:
                 held = memory[top] = []
-                learned.update([top] * layer.shares_memory)
+                if layer.relies_on_top(*(shapes[bottom] for bottom in node.bottoms)):
+                    relied_on[top] = node
             if in_place and _changes_values(layer):
-                if not learned.isdisjoint(held):
-                    raise _overwrites(node, held[0], "holds learned weights")
+                if held[0] in relied_on:
+                    raise _overwrites(node, held[0], f'layer "{relied_on[held[0]].name}" needs on the next pass')
                 overwritten.update(dict.fromkeys(held, node))
                 held.clear()
             held.append(top)

@@ -198,5 +198,12 @@ class Accuracy(LabelledLayer):
             tops.append(per_class.index_add(0, indices.flatten(), hits.flatten()) / totals.clamp(min=1))
         return tops
 
+    def depends_on_version(self, scores: Tensor, labels: Tensor) -> bool:
+        """Whether Caffe 1.0.0 and master may disagree: a tie with a label decides a hit, or no label counts."""
+        scores, indices, counted = self.aligned(scores, labels)
+        own, top_k = self.at_labels(scores, indices), self.options.top_k
+        is_open = ((scores > own).sum(1, keepdim=True) < top_k) & ((scores >= own).sum(1, keepdim=True) > top_k)
+        return bool((is_open & counted).any() or not counted.any())
+
     def is_batch_separable(self, scores: Shape, labels: Shape) -> bool:
         return self.ignored_label is None and len(self.node.tops) == 1 and self.class_axis % len(scores) > 0

@@ -112,6 +112,9 @@ class LSTM(Recurrent):
     def step(self, state: State, gates: Tensor, continues: Tensor) -> State:
         return lstm_step(state[1], gates, continues)
 
+    def relies_on_top(self, *bottoms: Shape) -> bool:
+        return bottoms[0][0] == 1  # the top of a single step is the hidden state itself
+
 
 @register("RNN", options="recurrent_param", bottoms=range(2, 5), tops=range(1, 3))
 class RNN(Recurrent):
