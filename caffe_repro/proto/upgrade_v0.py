@@ -32,6 +32,7 @@ _RENAMED = {
     "cropsize": "crop_size",
 }
 _KEPT_ON_THE_LAYER = ("name", "blobs", "blobs_lr", "weight_decay", "hdf5_output_param")
+_FOR_ONE_TYPE = {"shuffle": "IMAGE_DATA", "hdf5_output_param": "HDF5_OUTPUT"}  # though other types have such fields
 _TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
 
 
@@ -73,6 +74,8 @@ def _to_v1(outer: Message, origin: Origin) -> Message:
     fields: dict[str, Message] = {"type": type_name, "bottom": outer.bottom, "top": outer.top}
     for field, value in outer.layer.ListFields():
         name = _RENAMED.get(field.name, field.name.removeprefix("det_"))
+        if _FOR_ONE_TYPE.get(name, type_name) != type_name:
+            continue
         if name in _KEPT_ON_THE_LAYER:
             fields[name] = value
         elif name in _TRANSFORM_FIELDS:

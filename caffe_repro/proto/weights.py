@@ -68,7 +68,9 @@ def read_weights(path: StrPath) -> Weights:
             raise CaffeReproError("the file is cut short", where, hint="copy or download it again") from cut
         if not layers:
             raise wire.WireError
-    return Weights(path, layers, tuple(class_names))
+    # A ReLU may bear its convolution's name, and must not pass for that layer without its blobs.
+    weighted = {layer.name for layer in layers if layer.blobs}
+    return Weights(path, [layer for layer in layers if layer.blobs or layer.name not in weighted], tuple(class_names))
 
 
 def _read_layer(binary: BinaryFile, within: wire.Field, generation: Message, layer: StoredLayer) -> None:
