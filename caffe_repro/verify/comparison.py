@@ -4,6 +4,7 @@ End to end, rounding grows from layer to layer, and one flipped ReLU sign moves 
 So a layer is judged only on what it makes of the other side's own bottoms and top diffs.
 """
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from caffe_repro.errors import CaffeReproError, some_of
 from caffe_repro.graph.ir import Value
+from caffe_repro.layers.loss import Accuracy
 from caffe_repro.layers.sources import Source
 from caffe_repro.net.plan import Plan, PlannedLayer
 from caffe_repro.progress import Tracker, untracked
@@ -23,13 +25,17 @@ from caffe_repro.proto.schema import Shape, format_shape
 from caffe_repro.verify.closeness import jittered, magnitude, relative_error
 from caffe_repro.verify.dump import Dump, Kind
 
+log = logging.getLogger(__name__)
+
 TOLERANCE = 1e-4
 
+Aspect = Literal["end to end", "forward", "gradient"]
 Verdict = Literal["agrees", "differs", "input", "random", "not compared"]
 
 _JITTER_DRAWS = 3
 _NOISE_MARGIN = 8  # from the root mean square of rounding noise to the largest single value of it
 _DRIFT_PER_TERM = 2**-26  # of a float32 sum that is added up term by term, as Caffe's losses are
+_MOST_DRIFT = 0.01
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class LayerResult:
     measures: list[Measure] = field(default_factory=list)
     problem: str | None = None
 
-    def worst(self, what: Literal["end to end", "forward", "gradient"]) -> float | None:
+    def worst(self, what: Aspect) -> float | None:
         measures = [m for m in self.measures if (m.kind == "top") != (what == "gradient")]
         return max(
             ((m.end_to_end_error or 0.0) if what == "end to end" else m.own_error for m in measures), default=None
@@ -75,7 +81,7 @@ class Comparison:
     def first_divergence(self) -> LayerResult | None:
         return next((layer for layer in self.layers if layer.verdict == "differs"), None)
 
-    def worst(self, what: Literal["end to end", "forward", "gradient"]) -> float | None:
+    def worst(self, what: Aspect) -> float | None:
         return max((error for layer in self.layers if (error := layer.worst(what)) is not None), default=None)
 
 
@@ -132,7 +138,10 @@ class _Run:
             if isinstance(planned.layer, Source) or planned.layer.is_random:
                 self.ours.update(zip(node.tops, tops, strict=True))
                 return LayerResult(*heading, "input" if isinstance(planned.layer, Source) else "random")
-            measures = self._measure(number, planned, tops)
+            bottoms = [self.theirs[bottom] for bottom in node.bottoms]
+            if _has_nan(tops) and not _has_nan(bottoms):
+                log.warning('layer "%s" gives NaN in %s, so what reads it proves little', node.name, self.dump.maker)
+            measures = self._measure(number, planned, bottoms, tops)
         except _ShapeError as error:
             self.shapes_agree = False
             return LayerResult(*heading, "differs", problem=str(error))
@@ -140,17 +149,21 @@ class _Run:
             for bottom in set(node.bottoms):
                 if self.plan.graph.readers[bottom][-1] is node:
                     del self.ours[bottom], self.theirs[bottom]
+        if isinstance(planned.layer, Accuracy) and planned.layer.depends_on_version(*bottoms):
+            return LayerResult(*heading, "not compared")
         if wrong := [_describe(measure) for measure in measures if not measure.agrees]:
             return LayerResult(*heading, "differs", measures, some_of(wrong, most=2))
         return LayerResult(*heading, "agrees", measures)
 
-    def _measure(self, number: int, planned: PlannedLayer, their_tops: list[Tensor]) -> list[Measure]:
+    def _measure(
+        self, number: int, planned: PlannedLayer, their_bottoms: list[Tensor], their_tops: list[Tensor]
+    ) -> list[Measure]:
         node, blobs = planned.node, self._blobs(number, planned)
         with torch.no_grad():
             our_tops = _forward(planned, [self.ours[bottom] for bottom in node.bottoms], blobs)
         self.ours.update(zip(node.tops, our_tops, strict=True))
 
-        given = [self.theirs[bottom] for bottom in node.bottoms], blobs, self._dumped(number, "top_diff")
+        given = their_bottoms, blobs, self._dumped(number, "top_diff")
         own = _outcome(planned, *given, their_tops)
         reruns: list[dict[tuple[Kind, int], Tensor]] = []
         measures = []
@@ -166,7 +179,8 @@ class _Run:
                 reruns = reruns or _jittered_outcomes(planned, given, their_tops)
                 allowed += _rounding(ours, [rerun[kind, slot] for rerun in reruns]) / magnitude(theirs)
                 if kind == "top" and node.bottoms:
-                    allowed += _DRIFT_PER_TERM * min(bottom.numel() for bottom in given[0]) / ours.numel()
+                    terms = min(bottom.numel() for bottom in their_bottoms) / ours.numel()
+                    allowed += min(_DRIFT_PER_TERM * terms, _MOST_DRIFT)
             named = node.tops if kind == "top" else node.bottoms if kind == "bottom_diff" else planned.specs
             end_to_end = None
             if kind == "top":
@@ -190,6 +204,10 @@ class _Run:
 
     def _tensor(self, array: Floats | None) -> Tensor | None:
         return None if array is None else torch.from_numpy(array).to(self.device)
+
+
+def _has_nan(tensors: list[Tensor]) -> bool:
+    return any(tensor.isnan().any() for tensor in tensors)
 
 
 def _forward(planned: PlannedLayer, bottoms: list[Tensor], blobs: list[Tensor]) -> list[Tensor]:

@@ -18,6 +18,7 @@ from caffe_repro.net.plan import Plan, plan_net
 from caffe_repro.net.reading import read_graph
 from caffe_repro.progress import Tracker, untracked
 from caffe_repro.proto.blobs import Floats
+from caffe_repro.proto.positions import MissingFileError
 from caffe_repro.proto.schema import Phase, Shape
 from caffe_repro.proto.weights import read_weights
 from caffe_repro.verify import caffe_runner
@@ -121,7 +122,11 @@ def read_inputs(path: StrPath) -> dict[str, Floats]:
 def _plan_trial(net: StrPath, trial: Trial, resize_batch: bool) -> Plan:
     graph = read_graph(net, trial.phase, trial.stages, trial.level)
     given = {name: array.shape for name, array in trial.inputs.items()}
-    plan = plan_net(graph, {**trial.shapes, **given})
+    try:
+        plan = plan_net(graph, {**trial.shapes, **given})
+    except MissingFileError as missing:
+        hint = "the data itself is not needed: give each of the layer's tops as --shape NAME=1x3x224x224"
+        raise CaffeReproError(missing.problem, missing.where, hint) from missing
     if resize_batch and trial.batch_size:
         shapes = {name: (trial.batch_size, *plan.shapes[value][1:]) for name, value in plan.inputs.items()}
         plan = plan_net(graph, shapes | given)
