@@ -32,7 +32,9 @@ class FastNet(Net):
         self.to(device)
 
     def steps(self, keep: Collection[Value]) -> list[Step]:
-        steps = fuse(self.plan, super().steps(keep), keep)
+        steps = super().steps(keep)
+        if not set(self.plan.graph.blobs.values()).issubset(keep):  # whoever wants every blob gets the reference's
+            steps = fuse(self.plan, steps, keep)
         return [in_bf16(step) for step in steps] if self.precision == "bf16" else steps
 
     def compute(self, inputs: Mapping[str, Any], wanted: Collection[Value]) -> dict[Value, Tensor]:

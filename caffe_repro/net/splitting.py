@@ -4,6 +4,7 @@ import math
 
 from caffe_repro.layers.sources import FedSource
 from caffe_repro.net.memory import FLOAT_BYTES
+from caffe_repro.net.patterns import convolution_blocks
 from caffe_repro.net.plan import Plan, PlannedLayer
 
 _WORKING_COPIES = 3  # of the largest blob: two gradients and a library's workspace
@@ -27,6 +28,7 @@ def inseparable_layer(plan: Plan) -> PlannedLayer | None:
 def activation_bytes(plan: Plan, training: bool, reduced_precision: bool) -> int:
     """An estimate for the plan's own batch, on the high side."""
     kept, largest = 0, 0
+    fused = {planned for block in convolution_blocks(plan, [*plan.loss_weights]) for planned in block[:-1]}
     for planned in plan.layers:
         node, is_full = planned.node, planned.layer.arithmetic == "full"
         values = sum(math.prod(plan.shapes[top]) for top in node.tops)
@@ -36,7 +38,7 @@ def activation_bytes(plan: Plan, training: bool, reduced_precision: bool) -> int
         largest = max(largest, size)
         if node.type == "Pooling":
             kept += values * _INDEX_BYTES
-        if not (node.type == "ReLU" and plan.graph.producers[node.bottoms[0]].type == "Convolution"):  # those fuse
+        if planned not in fused:
             kept += size
     return (kept if training else 0) + _WORKING_COPIES * largest
 

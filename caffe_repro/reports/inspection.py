@@ -12,6 +12,7 @@ from google.protobuf import json_format
 
 from caffe_repro.errors import CaffeReproError
 from caffe_repro.graph.ir import Graph
+from caffe_repro.net.patterns import convolution_blocks
 from caffe_repro.net.plan import plan_net
 from caffe_repro.net.reading import read_graph, read_net_or_solver
 from caffe_repro.net.summary import LayerSummary, summarize
@@ -32,13 +33,15 @@ class Inspection(NamedTuple):
     document: Document
 
 
-def inspect_file(path: Path, phase: Phase = "TEST", stages: Iterable[str] = (), level: int = 0) -> Inspection:
+def inspect_file(
+    path: Path, phase: Phase = "TEST", stages: Iterable[str] = (), level: int = 0, show_fusion: bool = False
+) -> Inspection:
     if path.is_dir() or path.suffix in (".mdb", ".tar"):
         return _records(path)
     if path.is_file() and _is_binary(path):
         return _binary(path)
     file = read_net_or_solver(path)
-    return _solver(file) if isinstance(file, SolverFile) else _net(read_graph(file, phase, stages, level))
+    return _solver(file) if isinstance(file, SolverFile) else _net(read_graph(file, phase, stages, level), show_fusion)
 
 
 def _is_binary(path: Path) -> bool:
@@ -76,7 +79,7 @@ def layer_table(layers: list[LayerSummary], folded_under: str | None = None) -> 
     return Table(columns, rows, text_columns=3, folded_under=folded_under)
 
 
-def _net(graph: Graph) -> Inspection:
+def _net(graph: Graph, show_fusion: bool) -> Inspection:
     title = f"Net {graph.name or graph.origin.path.name}, phase {graph.phase}"
     data: dict[str, Any] = {"kind": "net", "name": graph.name, "phase": graph.phase}
     try:
@@ -99,7 +102,10 @@ def _net(graph: Graph) -> Inspection:
         "layers": [asdict(layer) for layer in layers],
     }
     totals = Facts({"Layers": len(layers), "Parameters": plan.param_count, "Multiply-accumulates per sample": work})
-    return Inspection(data, Document(title, [layer_table(layers), totals]))
+    blocks = convolution_blocks(plan, [*graph.outputs, *plan.loss_weights])
+    data["fused"] = [[planned.node.name for planned in block] for block in blocks]
+    fused = Table(("Run as one step; every other layer runs alone",), [(" + ".join(names),) for names in data["fused"]])
+    return Inspection(data, Document(title, [layer_table(layers), *([fused] if show_fusion else []), totals]))
 
 
 def _solver(solver: SolverFile) -> Inspection:

@@ -25,6 +25,9 @@ class MemoryBudget:
         )
         # Weights and history, a snapshot's copy of both, and two sets of gradients while pieces add up.
         self._fixed = train.param_count * FLOAT_BYTES * (2 * (1 + accumulators) + 2)
+        if self._fixed > self._total:
+            needed, available = format_bytes(self._fixed), format_bytes(self._total)
+            raise too_large(train, f"training them needs {needed}, and {available} of memory can be used")
         self._for_activations = self._total * _COMFORTABLE_SHARE["cuda" if on_gpu else "cpu"] - self._fixed
         if not on_gpu:
             self._for_activations = min(self._for_activations, _MOST_USEFUL_ON_A_CPU)

@@ -11,6 +11,7 @@ def inspect(
     phase: options.Phase = "TEST",
     stages: options.Stages = None,
     level: options.Level = 0,
+    fusion: Annotated[bool, typer.Option("--fusion", help="Also list the layers that run as one step.")] = False,
     json: options.Json = False,
     markdown: options.Markdown = False,
     html: options.Html = None,
@@ -21,5 +22,5 @@ def inspect(
     """
     from caffe_repro.reports.inspection import inspect_file
 
-    data, document = inspect_file(file, phase, stages or (), level)
+    data, document = inspect_file(file, phase, stages or (), level, fusion)
     console.report(document, data, json, markdown, html)

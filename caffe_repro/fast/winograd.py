@@ -1,0 +1,155 @@
+"""3x3 convolution on the CPU with a quarter of the multiplications, as batched matrix products.
+
+Winograd's F(4x4, 3x3) cuts an image into overlapping 6x6 tiles, each of which gives 4x4 outputs. In a
+transformed space each of a tile's 36 points needs only a product over channels. Work goes block by block,
+so that the transformed tiles, which are larger than the image, stay in cache.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_STEP, _SIDE = 4, 6  # between tiles, and of a tile
+_POINTS = (0, 1, -1, 0.5, -2)  # and infinity. These round less than the usual 0, 1, -1, 2, -2.
+_BIAS_POINT = _SIDE + 1  # (1, 1), which adds to every output of its tile alike
+
+# Below these, the transforms cost more than they save.
+_FEWEST_CHANNELS, _SHORTEST_SIDE, _FEWEST_PIXELS = 64, 7, 14 * 14
+
+_BLOCK_FLOATS_PER_THREAD = 2**18
+_TILES_TO_OUTWEIGH_FILTERS = 384  # in a block; with fewer, reading the filters takes longer than using them
+
+
+def _evaluation(terms: int) -> np.ndarray:
+    """From a polynomial's coefficients to its values at the points."""
+    return np.vstack([np.vander(_POINTS, terms, increasing=True), np.eye(terms)[-1]])
+
+
+# Toom-Cook multiplication, transposed: evaluate two polynomials, multiply their values, and interpolate.
+with torch.inference_mode(False):
+    _OF_DATA, _OF_FILTER, _TO_OUTPUT = (
+        torch.from_numpy(np.ascontiguousarray(matrix, np.float32))
+        for matrix in (np.linalg.inv(_evaluation(_SIDE)).T, np.kron(*[_evaluation(3)] * 2), _evaluation(_STEP).T)
+    )
+
+
+def suits(x: Tensor, weight: Tensor) -> bool:
+    count, _, height, width = x.shape
+    return (
+        x.is_cpu
+        and x.dtype == torch.float32
+        and weight.shape[2:] == (3, 3)
+        and min(weight.shape[:2]) >= _FEWEST_CHANNELS
+        and min(height, width) >= _SHORTEST_SIDE
+        and count * height * width >= _FEWEST_PIXELS
+        and torch.backends.mkl.is_available()  # other libraries have not been timed on these thin products
+    )
+
+
+class FilterCache:
+    """A layer's transformed filters, kept until its weights change.
+
+    An edit through `.data` or numpy leaves no trace in a tensor's version. So a change is noticed by
+    a random projection of the weights, which costs one read of them.
+    """
+
+    def __init__(self) -> None:
+        self._probe = self._projection = torch.empty(0)
+        self._filters: dict[bool, Tensor] = {}
+
+    def of(self, weight: Tensor, backward: bool = False) -> Tensor:
+        """As (points, inputs, outputs). `backward` gives the filters that carry a gradient to the input."""
+        rows = weight.detach().flatten(1)
+        if len(self._probe) != rows.shape[1]:
+            self._probe = torch.from_numpy(np.random.default_rng(0).uniform(1, 2, rows.shape[1]).astype(np.float32))
+        if not torch.equal(projection := rows @ self._probe, self._projection):
+            self._projection, self._filters = projection, {}
+        if backward not in self._filters:
+            # Points run column first, as tiles' do. Reversing the taps turns a filter by half a circle.
+            taps = weight.detach().permute(3, 2, 0, 1).reshape(9, -1)
+            filters = ((_OF_FILTER.flip(1) if backward else _OF_FILTER) @ taps).view(-1, *weight.shape[:2])
+            self._filters[backward] = filters if backward else filters.transpose(1, 2)
+        return self._filters[backward]
+
+
+def convolve(x: Tensor, filters: Tensor, bias: Tensor | None = None, relu: bool = False, pool: bool = False) -> Tensor:
+    """With a padding of 1. `pool` takes 2x2 maxima, and needs even sides."""
+    x = x.permute(0, 2, 3, 1)
+    count, height, width, _ = x.shape
+    rows, columns, channels = math.ceil(height / _STEP), math.ceil(width / _STEP), filters.shape[2]
+    shrink = 2 if pool else 1
+    side = _STEP // shrink
+    y = x.new_empty(count, rows, side, columns, side, channels)
+    for images, strip in _blocks(x, channels):
+        products = torch.bmm(_transformed_tiles(x[images], strip), filters)
+        if bias is not None:
+            products[_BIAS_POINT] += bias
+        tiles = _on_both_axes(_TO_OUTPUT, products)
+        if pool:
+            tiles = torch.maximum(tiles[0::2], tiles[1::2])
+            tiles = torch.maximum(tiles[:, 0::2], tiles[:, 1::2])
+        target = y[images, strip.start : strip.stop]
+        tiles = tiles.view(side, side, len(target), len(strip), columns, channels).permute(2, 3, 1, 4, 0, 5)
+        if relu:
+            torch.clamp_min(tiles, 0, out=target)
+        else:
+            target.copy_(tiles)
+    whole_tiles = y.view(count, rows * side, columns * side, channels)
+    return whole_tiles[:, : height // shrink, : width // shrink].permute(0, 3, 1, 2)
+
+
+def filter_gradient(x: Tensor, diff: Tensor) -> Tensor:
+    """The transpose of `convolve` in its weights."""
+    x, diff = x.permute(0, 2, 3, 1), diff.permute(0, 2, 3, 1)
+    inputs, outputs = x.shape[3], diff.shape[3]
+    sums = x.new_empty(_SIDE**2, outputs, inputs)
+    for number, (images, strip) in enumerate(_blocks(x, outputs)):
+        tiles = _padded(diff[images], strip, border=0).unflatten(2, (-1, _STEP)).unflatten(1, (-1, _STEP))
+        tiles = _on_both_axes(_TO_OUTPUT.t(), tiles.permute(4, 2, 0, 1, 3, 5).contiguous()).view(_SIDE**2, -1, outputs)
+        sums.baddbmm_(tiles.transpose(1, 2), _transformed_tiles(x[images], strip), beta=min(number, 1))
+    return (_OF_FILTER.t() @ sums.flatten(1)).view(3, 3, outputs, inputs).permute(2, 3, 1, 0).contiguous()
+
+
+def _blocks(x: Tensor, output_channels: int) -> Iterator[tuple[slice, range]]:
+    """Some whole images, or a strip of one image's tile rows. From here on, tensors are NHWC."""
+    count, height, width, channels = x.shape
+    rows, columns = math.ceil(height / _STEP), math.ceil(width / _STEP)
+    widest = max(channels, output_channels)
+    in_cache = _BLOCK_FLOATS_PER_THREAD * torch.get_num_threads() // (_SIDE**2 * widest)
+    block_rows = math.ceil(max(in_cache, min(_TILES_TO_OUTWEIGH_FILTERS, widest)) / columns)
+    images, strips = max(1, block_rows // rows), math.ceil(rows / block_rows)
+    for first in range(0, count, images):
+        for strip in range(strips):
+            yield slice(first, first + images), range(rows * strip // strips, rows * (strip + 1) // strips)
+
+
+def _padded(x: Tensor, strip: range, border: int) -> Tensor:
+    """The strip's pixels, filled out with zeros to whole tiles and a border."""
+    count, height, width, channels = x.shape
+    top, bottom = strip.start * _STEP - border, strip.stop * _STEP + border
+    padded = x.new_empty(count, bottom - top, math.ceil(width / _STEP) * _STEP + 2 * border, channels)
+    first, last = max(top, 0) - top, min(bottom, height) - top
+    padded[:, first:last, border : border + width] = x[:, first + top : last + top]
+    for margin in (padded[:, :first], padded[:, last:], padded[:, :, :border], padded[:, :, border + width :]):
+        margin.zero_()
+    return padded
+
+
+def _transformed_tiles(x: Tensor, strip: range) -> Tensor:
+    """As (points, tiles, channels)."""
+    padded = _padded(x, strip, border=1)
+    # Rows first, while they are long and need no copy.
+    bands = padded.flatten(2).unfold(1, _SIDE, _STEP).transpose(2, 3).flatten(0, 1)
+    bands = torch.bmm(_OF_DATA.expand(len(bands), -1, -1), bands).unflatten(2, padded.shape[2:])
+    tiles = bands.unfold(2, _SIDE, _STEP).permute(4, 1, 0, 2, 3).reshape(_SIDE, -1)
+    return (_OF_DATA @ tiles).view(_SIDE**2, -1, x.shape[3])
+
+
+def _on_both_axes(matrix: Tensor, tiles: Tensor) -> Tensor:
+    """Multiplies along the tiles' two leading axes, and gives (side, side, everything else)."""
+    after, before = matrix.shape
+    once = (matrix @ tiles.view(before, -1)).view(after, before, -1)
+    return torch.bmm(matrix.expand(after, -1, -1), once)
