@@ -26,6 +26,9 @@ AllowUpscaling = Annotated[
     bool, typer.Option("--allow-upscaling", help="Accept a scale above the size that a database was shrunk to.")
 ]
 
+AllowPython = Annotated[
+    bool, typer.Option("--allow-python", help="Let Python layers import and run the modules that they name.")
+]
 Net = Annotated[Path, typer.Argument(help="A deploy or training prototxt.")]
 Weights = Annotated[Path, typer.Argument(help="Its caffemodel.")]
 Method = Annotated[

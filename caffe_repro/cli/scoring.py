@@ -16,6 +16,7 @@ from caffe_repro.evaluate.preprocessing import Preprocessing
 from caffe_repro.fast.precision import choose_precision
 from caffe_repro.fast.world import World, joined_world
 from caffe_repro.files import read_text, write_array
+from caffe_repro.layers.python_layer import python_layers_allowed
 from caffe_repro.proto.blobs import Floats
 
 log = logging.getLogger(__name__)
@@ -38,13 +39,14 @@ def loaded(
     chosen: Preprocessing,
     device: str | None,
     precision: str | None,
+    allow_python: bool,
     labels: Path | None = None,
     blob: str | None = None,
 ) -> Iterator[tuple[list[Model], World]]:
     """`files` alternate between nets and their weights."""
     if len(files) % 2:
         raise typer.BadParameter("give each net with its weights: NET WEIGHTS [NET WEIGHTS ...]")
-    with joined_world(device) as world:
+    with joined_world(device) as world, python_layers_allowed(allow_python):
         arithmetic = choose_precision(precision or "fp32", world.device)
         log.info("Running in %s on %s", arithmetic, world.describe())
         pairs = zip(files[::2], files[1::2], strict=True)

@@ -29,6 +29,12 @@ SLIM = (
     "--val-data",
     "val",
 )
+HALVING = """import caffe
+class Halving(caffe.Layer):
+    def setup(self, bottom, top): pass
+    def reshape(self, bottom, top): top[0].reshape(*bottom[0].shape)
+    def forward(self, bottom, top): top[0].data[...] = bottom[0].data / 2
+"""
 BATCH_NORM = 'layer { name: "bn" type: "BatchNorm" bottom: "pool1" top: "pool1" }'
 
 
@@ -172,3 +178,11 @@ def test_the_report_and_tensorboard_show_the_run(train):
     assert "http" not in page
     board = EventAccumulator("run/tensorboard").Reload()
     assert [event.step for event in board.Scalars("accuracy/test")] == [0, 25, 50]
+
+
+def test_a_python_layer_needs_permission(train):
+    Path("halving.py").write_text(HALVING)
+    options = 'python_param { module: "halving" layer: "Halving" }'
+    write_net(extra=f'layer {{ name: "py" type: "Python" bottom: "pool1" top: "half" {options} }}')
+    assert "--allow-python" in train(code=1).err
+    assert "Saved" in train("--allow-python").err

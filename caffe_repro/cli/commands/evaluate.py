@@ -31,6 +31,7 @@ def evaluate(
     batch_size: options.CropsPerBatch = None,
     workers: options.Workers = None,
     allow_upscaling: options.AllowUpscaling = False,
+    allow_python: options.AllowPython = False,
     json: options.Json = False,
     markdown: options.Markdown = False,
     html: options.Html = None,
@@ -48,7 +49,7 @@ def evaluate(
     chosen = scoring.preprocessing(preprocess, mean, input_scale)
     scale_lists = [scoring.scale_list(text) for text in scales or ()]
     console.check_writable(scores, html)
-    with scoring.loaded(files, chosen, device, precision, labels) as (models, world):
+    with scoring.loaded(files, chosen, device, precision, allow_python, labels) as (models, world):
         records = open_records(data, root)
         passes = protocol.plan_passes(models, records, method, scale_lists)
         log.info("%s images: %s", f"{len(records):,}", protocol.describe(passes))

@@ -12,6 +12,7 @@ def inspect(
     stages: options.Stages = None,
     level: options.Level = 0,
     fusion: Annotated[bool, typer.Option("--fusion", help="Also list the layers that run as one step.")] = False,
+    allow_python: options.AllowPython = False,
     json: options.Json = False,
     markdown: options.Markdown = False,
     html: options.Html = None,
@@ -20,7 +21,9 @@ def inspect(
 
     Example: caffe-repro inspect vgg_d_deploy.prototxt
     """
+    from caffe_repro.layers.python_layer import python_layers_allowed
     from caffe_repro.reports.inspection import inspect_file
 
-    data, document = inspect_file(file, phase, stages or (), level, fusion)
+    with python_layers_allowed(allow_python):
+        data, document = inspect_file(file, phase, stages or (), level, fusion)
     console.report(document, data, json, markdown, html)

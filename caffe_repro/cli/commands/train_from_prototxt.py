@@ -60,6 +60,7 @@ def train_from_prototxt(
     ] = None,
     workers: options.Workers = None,
     allow_upscaling: options.AllowUpscaling = False,
+    allow_python: options.AllowPython = False,
     tensorboard: Annotated[bool, typer.Option("--tensorboard", help="Also write TensorBoard events.")] = False,
 ) -> None:
     """Train a net. Options override the files. Ctrl-C saves a snapshot and stops.
@@ -90,17 +91,18 @@ def train_from_prototxt(
         workers=workers,
         memory_limit=round(memory_limit * 1e9) if memory_limit else None,
     )
-    launch(gpus, device, partial(_train, file, chosen, tensorboard))
+    launch(gpus, device, partial(_train, file, chosen, tensorboard, allow_python))
 
 
-def _train(file: Path, chosen: "TrainOptions", tensorboard: bool) -> None:
+def _train(file: Path, chosen: "TrainOptions", tensorboard: bool, allow_python: bool) -> None:
     from caffe_repro.cli.training_display import watch
+    from caffe_repro.layers.python_layer import python_layers_allowed
     from caffe_repro.solver.job import read_job
     from caffe_repro.workflows.training import train, world_for
 
     console.log_to_stderr()  # again, in a process that --gpus started
     job = read_job(file, chosen)
-    with world_for(job) as world:
+    with world_for(job) as world, python_layers_allowed(allow_python):
         result = train(job, world, watch, tensorboard)
     if result.outcome == "stopped":
         log.info("Stopped at iteration %d. To go on, run the same command with --resume", result.iteration)

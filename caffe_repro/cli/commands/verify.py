@@ -65,9 +65,7 @@ def layers(
     gradients: Annotated[bool, typer.Option(help="Whether to compare the backward pass too.")] = True,
     tolerance: Annotated[float, typer.Option(min=0, help="For a layer's own error, of a blob's largest value.")] = 1e-4,
     device: Annotated[str, typer.Option(help="Where our side runs: cpu, cuda or cuda:N.")] = "cpu",
-    allow_python: Annotated[
-        bool, typer.Option("--allow-python", help="Let Python layers import and run the modules that they name.")
-    ] = False,
+    allow_python: options.AllowPython = False,
     json: options.Json = False,
     markdown: options.Markdown = False,
     html: options.Html = None,
