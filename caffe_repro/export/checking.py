@@ -68,6 +68,12 @@ def _example(net: Net, shapes: InputShapes, seed: int) -> Example:
     raise problem
 
 
+def outputs_are_blind(examples: list[Example]) -> bool:
+    """Whether different inputs gave the same outputs, as through a saturated Softmax. Agreement then proves little."""
+    first, second = examples[0].outputs, examples[1].outputs
+    return all(difference(np.resize(first[name], top.shape), top) <= TOLERANCE for name, top in second.items())
+
+
 def _forget_state(net: Net) -> None:
     for planned in net.plan.layers:
         planned.layer.reset()

@@ -55,7 +55,7 @@ def export_net(
     log.info("Tracing %d layers", len(plan.layers))
     trace, axes = trace_net(reference, read_inputs(plan), free_size=target == "torch")
     if fixed := [name for name, pattern in trace.patterns.items() if not has_free_axis(pattern[:2])]:
-        log.warning("The net takes no other batch size for %s, so neither does the export", some_of(fixed))
+        log.warning("The export takes only one batch size for %s", some_of(fixed))
     if trace.stateful:
         log.warning(
             "Caffe carries the state of %s from one pass to the next, and the export does not. "

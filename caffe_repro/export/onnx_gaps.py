@@ -19,6 +19,8 @@ def _filled(call: Call) -> Call:
         return replace(call, function=sum_pool, kwargs={})
     if call.function is Tensor.sort and call.kwargs.keys() == {"dim", "descending", "stable"}:
         return replace(call, function=stable_sort, kwargs={name: call.kwargs[name] for name in ("dim", "descending")})
+    if call.function is torch.chunk and len(call.args) == 3 and call.args[2] % call.first_rank == 0:
+        return replace(call, function=split_batch, args=call.args[:2])
     if call.function is torch.batch_norm and len(call.args) == 9:
         bottom, weight, bias, _, _, training, _, eps, _ = call.args
         if training and weight is None and bias is None:
@@ -36,6 +38,12 @@ def sum_pool(x: Tensor, kernel: tuple[int, int], stride: tuple[int, int]) -> Ten
 def stable_sort(x: Tensor, dim: int, descending: bool) -> tuple[Tensor, Tensor]:
     """The exporter has no stable sort, but ONNX defines TopK as stable."""
     return x.topk(x.shape[dim], dim, largest=descending)
+
+
+@Standalone
+def split_batch(x: Tensor, parts: int) -> tuple[Tensor, ...]:
+    """The exporter fails on chunks of a dynamic axis. Unlike torch.chunk, this insists on equal parts."""
+    return x.reshape(parts, -1, *x.shape[1:]).unbind(0)
 
 
 @Standalone

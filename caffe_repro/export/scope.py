@@ -17,7 +17,11 @@ log = logging.getLogger(__name__)
 
 
 def plan_export(graph: Graph, target: Target, outputs: Sequence[str], input_shapes: Mapping[str, Shape]) -> Plan:
-    part = pruned(graph, _named_outputs(graph, outputs) if outputs else _usual_outputs(graph))
+    wanted = _named_outputs(graph, outputs) if outputs else _usual_outputs(graph)
+    # An input that is merely handed back is no output.
+    part = pruned(graph, [value for value in wanted if not _is_source(graph.producers[value])])
+    if not part.outputs:
+        raise graph.origin.error("the net computes no output", hint="name a layer's top with --output")
     shapes = dict(input_shapes)
     for node in part.nodes:
         # With a shape for each top that is read, a data layer need not open its data to size its labels.
@@ -50,8 +54,6 @@ def _named_outputs(graph: Graph, names: Sequence[str]) -> list[Value]:
     for name in names:
         if name not in graph.blobs:
             raise graph.origin.error(f'the net has no blob named "{name}"', did_you_mean(name, graph.blobs))
-        if _is_source(graph.producers[graph.blobs[name]]):
-            raise graph.origin.error(f'"{name}" is an input, so it cannot be an output')
     return [graph.blobs[name] for name in dict.fromkeys(names)]
 
 
@@ -66,11 +68,6 @@ def _usual_outputs(graph: Graph) -> list[Value]:
             dropped.add(node)
             predictions += node.bottoms[: 2 if node.type in ("ContrastiveLoss", "HDF5Output") else 1]
     candidates = {*graph.outputs, *(value for value in predictions if dropped.issuperset(graph.readers[value]))}
-    outputs = [
-        value
-        for value in candidates
-        if graph.producers[value] not in dropped and not _is_source(graph.producers[value])
-    ]
-    if not outputs:
-        raise graph.origin.error("the net computes no output", hint="name a blob to export with --output")
-    return sorted(outputs, key=lambda value: value.name)
+    return sorted(
+        (value for value in candidates if graph.producers[value] not in dropped), key=lambda value: value.name
+    )

@@ -1,5 +1,6 @@
 """Which layer types each export takes. It needs no torch."""
 
+import shlex
 from typing import Literal, get_args
 
 from caffe_repro.errors import CaffeReproError
@@ -40,7 +41,9 @@ def export_targets(type_name: str) -> tuple[Target, ...]:
 
 
 def refusal(node: Node, reason: str) -> CaffeReproError:
-    cut = " ".join(f"--output {name}" for name in dict.fromkeys(bottom.name for bottom in node.bottoms))
-    return node.origin.error(
-        f"cannot be exported: {reason}", f"to export the layers before it, add: {cut}" if cut else None
-    )
+    bottoms = dict.fromkeys(bottom.name for bottom in node.bottoms)
+    # --output means a name's last value, so it cannot end the net before a layer that works in place.
+    can_cut = bottoms and not any(top.name in bottoms for top in node.tops)
+    cut = " ".join(f"--output {shlex.quote(name)}" for name in bottoms)
+    hint = f"to export the layers before it, add: {cut}" if can_cut else None
+    return node.origin.error(f"cannot be exported: {reason}", hint)

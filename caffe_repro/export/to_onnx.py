@@ -14,7 +14,7 @@ import torch
 
 from caffe_repro import __version__
 from caffe_repro.errors import CaffeReproError, needs_extra
-from caffe_repro.export.checking import TOLERANCE, Example, check_each_layer
+from caffe_repro.export.checking import TOLERANCE, Example, check_each_layer, outputs_are_blind
 from caffe_repro.export.free_axes import InputShapes
 from caffe_repro.export.ir import Constant, Operand, Trace
 from caffe_repro.export.names import unused
@@ -37,6 +37,10 @@ LARGEST_SINGLE_FILE = 2**31 - 2**24  # protobuf's limit, less room for the graph
 _SMALLEST_EXTERNAL_TENSOR = 1024  # bytes; runtimes need shapes and axes in the model itself
 
 
+class _ConversionError(Exception):
+    """Its cause is whatever torch's exporter raised."""
+
+
 def data_file(path: Path) -> Path:
     """Where the weights go if they do not fit in the model's own file."""
     return path.with_name(f"{path.name}.data")
@@ -49,7 +53,7 @@ def write_onnx(trace: Trace, net: Net, shapes: InputShapes, examples: list[Examp
     blobs = _every_blob(trace)
     try:
         model = _convert(replace(trace, outputs=blobs), graph, shapes)
-    except torch.onnx.OnnxExporterError as error:
+    except _ConversionError as error:
         raise _blame(trace, graph, shapes, error) from error
 
     # The inner blobs were outputs only so as to get their names.
@@ -62,10 +66,10 @@ def write_onnx(trace: Trace, net: Net, shapes: InputShapes, examples: list[Examp
         max(example.errors(dict(zip(example.outputs, results, strict=True))).values())
         for example, results in zip(examples, _run(path, examples, graph), strict=True)
     ]
-    if max(errors) <= TOLERANCE:
+    if max(errors) <= TOLERANCE and not outputs_are_blind(examples):
         return max(errors)
 
-    # Either a layer is wrong, or one such as ArgMax has turned a rounding error into a large one.
+    # The outputs do not settle it: a layer such as ArgMax can turn a rounding error into a large one.
     model.graph.output.extend(inner)
     onnx.save(model, probe := path.with_name(f"{path.name}.blobs"), "protobuf")
     own_errors = []
@@ -75,6 +79,8 @@ def write_onnx(trace: Trace, net: Net, shapes: InputShapes, examples: list[Examp
         arrays |= {known: to_array(known.tensor) for known in trace.values.values() if isinstance(known, Constant)}
         exported = {value: arrays[operand] for value, operand in trace.values.items() if operand in arrays}
         own_errors.append(check_each_layer(net, example, exported))
+    if max(errors) <= TOLERANCE:
+        return max(errors + own_errors)
     log.warning(
         "The net magnifies rounding errors: its outputs differ from the reference by %.1e, "
         "although each layer, given the same bottoms, agrees within %.1e",
@@ -122,7 +128,7 @@ def _convert(trace: Trace, graph: Graph, shapes: InputShapes) -> Any:
         {axis: size for axis, size in enumerate(pattern) if isinstance(size, str)}
         for pattern in trace.patterns.values()
     ]
-    with _quietly():
+    with _taming_the_exporter():
         program = torch.onnx.export(
             module,
             tuple(torch.zeros(shape) for shape in shapes.values()),
@@ -184,7 +190,7 @@ def _blame(trace: Trace, graph: Graph, shapes: InputShapes, error: BaseException
     def fails(index: int) -> bool:
         try:
             _convert(trace.computing({"": trace.calls[index].results[0]}), graph, shapes)
-        except torch.onnx.OnnxExporterError:
+        except _ConversionError:
             return True
         return False
 
@@ -208,12 +214,14 @@ def _run(path: Path, examples: list[Example], graph: Graph) -> list[list[Floats]
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
-    """The exporter warns of its own internals, which a user can do nothing about."""
+def _taming_the_exporter() -> Iterator[None]:
+    """It warns of its own internals, which a user can do nothing about, and its passes fail with any type."""
     disabled = logging.root.manager.disable
     logging.disable(logging.CRITICAL)
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+    except Exception as error:
+        raise _ConversionError from error
     finally:
         logging.disable(disabled)

@@ -1,5 +1,6 @@
 """The standalone PyTorch export: a source file and its weights."""
 
+import logging
 import subprocess
 import sys
 from pathlib import Path
@@ -8,11 +9,13 @@ import torch
 from safetensors.torch import save_file
 
 from caffe_repro.export import run_alone
-from caffe_repro.export.checking import TOLERANCE, Example
+from caffe_repro.export.checking import TOLERANCE, Example, outputs_are_blind
 from caffe_repro.export.ir import Trace
 from caffe_repro.export.source import SOURCE_FILE, WEIGHTS_FILE, write_source
 from caffe_repro.graph.ir import Graph
 from caffe_repro.net.module import to_array
+
+log = logging.getLogger(__name__)
 
 
 def write_torch(trace: Trace, graph: Graph, examples: list[Example], folder: Path) -> float:
@@ -37,6 +40,8 @@ def write_torch(trace: Trace, graph: Graph, examples: list[Example], folder: Pat
                     hint="export earlier blobs with --output to find the first layer that differs",
                 )
         largest = max(largest, *errors.values())
+    if outputs_are_blind(examples):
+        log.warning("The net gave the same outputs for different random inputs, so the check says little")
     return largest
 
 

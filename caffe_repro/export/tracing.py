@@ -5,6 +5,7 @@ that can be read off a tensor's shape. Calls that need no input are done here, o
 """
 
 import itertools
+import logging
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -35,6 +36,8 @@ from caffe_repro.net.module import Net
 from caffe_repro.net.params import Param
 from caffe_repro.net.plan import Plan, PlannedLayer
 
+log = logging.getLogger(__name__)
+
 _POINTS_FOR_A_LINE = 3  # any two lie on one
 
 
@@ -62,7 +65,7 @@ def _first_traceable(net: Net, axes: FreeAxes, name: str) -> tuple[Trace, FreeAx
         except ShapeDependenceError as error:  # as for a recurrent layer, when the axis turns out to be time
             errors.append(error)
     if errors:
-        raise errors[0]
+        log.warning("%s: %s", errors[0].where, errors[0].problem)
     return None
 
 
@@ -151,8 +154,9 @@ def _blob_name(param: Param) -> str:
 
 
 def _depends_on_shape(node: Node) -> ShapeDependenceError:
-    error = refusal(node, "its forward pass changes with the batch size in a way that cannot be traced")
-    return ShapeDependenceError(error.problem, error.where, error.hint)
+    return ShapeDependenceError(
+        "its steps change with its bottoms' shapes, in a way that cannot be traced", node.origin.location
+    )
 
 
 def _same(tensor: Tensor, other: Tensor) -> bool:

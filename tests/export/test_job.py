@@ -14,7 +14,7 @@ from caffe_repro.layers import Layer, register
 from caffe_repro.layers.registry import LAYER_TYPES
 from caffe_repro.proto.prototxt import parse_net
 from tests.support.export_cases import fork_net
-from tests.support.small_nets import inputs_text, layer_text, seeded_net
+from tests.support.small_nets import inputs_text, layer_text
 
 TRAIN_VAL = (
     layer_text("Data", 'data_param { source: "absent" batch_size: 8 }', "", "data label")
@@ -64,13 +64,13 @@ def test_a_training_net_ends_at_its_scores(export):
 def test_a_net_with_one_batch_size_keeps_it(export, caplog):
     _, module = export(inputs_text(x=(2, 3)) + layer_text("Reshape", "reshape_param { shape { dim: 3 dim: 2 } }"))
     assert module(torch.zeros(2, 3))["y"].shape == (3, 2)
-    assert "no other batch size" in caplog.text
+    assert "only one batch size" in caplog.text
 
 
 def test_layers_with_loops_are_refused_together_and_can_be_cut_off(export):
     with pytest.raises(CaffeReproError, match=r"(?s)2 layers.*\(DetectionOutput\).*--output flat --output priors.*ROI"):
         export(fork_net(with_loops=True), "onnx")
-    _, module = export(fork_net(with_loops=True), outputs=["priors", "flat"])
+    _, module = export(fork_net(with_loops=True), outputs=["priors", "flat", "regions"])
     assert list(module(torch.zeros(1, 4, 6, 6))) == ["priors", "flat"]
 
 
@@ -89,23 +89,29 @@ def test_refusals(export, layer, outputs, problem):
         export(inputs_text(x=(2, 1)) + layer, outputs=outputs)
 
 
-@pytest.mark.parametrize(
-    ("forward", "problem"),
-    [
-        (lambda x: x if x.sum() > 0 else -x, "cannot be traced without data"),
-        (lambda x: x * min(len(x), 100), "changes with the batch size"),
-        (lambda x: 1 - x.T.exp_().T / (2 * len(x) + 1) ** 1, None),
-    ],
-)
-def test_a_users_own_layer(export, forward, problem):
-    prototxt = inputs_text(x=(1, 2)) + layer_text("Own")
-    register("Own")(type("Own", (Layer,), {"forward": lambda self, x: [forward(x + 0)]}))
-    try:
-        if problem:
-            with pytest.raises(CaffeReproError, match=rf"\(Own\).*{problem}"):
-                export(prototxt)
-        else:
-            x = torch.ones(50, 2)
-            assert torch.equal(export(prototxt)[1](x)["y"], seeded_net(prototxt)(x)["y"])
-    finally:
-        del LAYER_TYPES["Own"]
+@pytest.fixture
+def net_with_own_layer():
+    def make(forward):
+        register("Own")(type("Own", (Layer,), {"forward": lambda self, x: [forward(x)]}))
+        return inputs_text(x=(1, 2)) + layer_text("Own")
+
+    yield make
+    del LAYER_TYPES["Own"]
+
+
+def test_a_users_own_layer_is_traced(export, net_with_own_layer):
+    net, module = export(net_with_own_layer(lambda x: 1 - (-x).T.exp_().T / (2 * len(x) + 1)))
+    x = torch.ones(50, 2)
+    assert torch.equal(module(x)["y"], net(x)["y"])
+
+
+def test_a_layer_that_branches_on_its_data_is_refused(export, net_with_own_layer):
+    with pytest.raises(CaffeReproError, match=r"\(Own\).*cannot be traced without data"):
+        export(net_with_own_layer(lambda x: x if x.sum() > 0 else -x))
+
+
+def test_a_layer_that_branches_on_the_batch_size_fixes_it(export, net_with_own_layer, caplog):
+    _, module = export(net_with_own_layer(lambda x: x * min(len(x), 100)))
+    assert "(Own): its steps change" in caplog.text
+    with pytest.raises(ValueError, match=r"must have \(1, 2\)"):
+        module(torch.ones(200, 2))

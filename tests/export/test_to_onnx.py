@@ -15,7 +15,7 @@ from tests.support.small_nets import inputs_text, layer_text, normal
 
 SUM_POOL = layer_text("Pooling", "pooling_param { pool: AVE kernel_size: 3 stride: 2 pad: 2 }", "r", "pooled")
 STABLE_SORT = layer_text("ArgMax", "argmax_param { axis: 1 top_k: 3 }", "r", "best")
-RECTIFIED = inputs_text(x=(1, 4, 6, 7)) + layer_text("ReLU", "", "x", "r")  # so with ties
+RECTIFIED = inputs_text(x=(2, 4, 6, 7)) + layer_text("ReLU", "", "x", "r")  # so with ties
 
 
 def assert_same(net, path, **inputs):
@@ -39,7 +39,8 @@ def test_fork_layers_in_one_file_with_a_free_batch(export):
 
 def test_calls_that_the_exporter_gets_wrong(export):
     batch_norm = layer_text("BatchNorm", "batch_norm_param { use_global_stats: false }", "r", "normalized")
-    assert_same(*export(RECTIFIED + SUM_POOL + STABLE_SORT + batch_norm, "onnx"), x=normal(4, 4, 6, 7))
+    halves = layer_text("Slice", "slice_param { axis: 0 }", "r", "first second")
+    assert_same(*export(RECTIFIED + SUM_POOL + STABLE_SORT + batch_norm + halves, "onnx"), x=normal(10, 4, 6, 7))
 
 
 def test_a_recurrent_net(export):
@@ -81,3 +82,10 @@ def test_magnified_rounding_is_told_from_a_fault(export, caplog):
         "onnx",
     )
     assert "magnifies rounding errors" in caplog.text
+
+
+def test_a_fault_is_found_behind_a_constant_output(export, monkeypatch):
+    monkeypatch.setattr(onnx_gaps, "_filled", lambda c: replace(c, function=torch.sin) if c.node.type == "TanH" else c)
+    saturated = layer_text("Threshold", "threshold_param { threshold: -9 }", "t")
+    with pytest.raises(CaffeReproError, match=r"\(TanH\).*differs"):
+        export(RECTIFIED + layer_text("TanH", "", "r", "t") + saturated, "onnx")

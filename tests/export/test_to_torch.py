@@ -114,6 +114,11 @@ def test_names_stay_plain_text(export):
     assert "injected" not in {node.id for node in ast.walk(ast.parse(source())) if isinstance(node, ast.Name)}
 
 
+def test_a_check_that_proves_little_says_so(export, caplog):
+    export(inputs_text(x=(1, 3)) + layer_text("Threshold", "threshold_param { threshold: -9 }"))
+    assert "the check says little" in caplog.text
+
+
 def test_a_wrong_export_is_not_written(export, monkeypatch):
     monkeypatch.setitem(expressions._OPERATORS, "add", ("*", 4))
     with pytest.raises(CaffeReproError, match=r'layer "y" \(Eltwise\).*differs from the reference'):
