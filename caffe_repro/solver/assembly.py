@@ -1,7 +1,7 @@
 """Puts a solver together for a job. Every check that can fail comes before the first step."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -29,7 +29,7 @@ from caffe_repro.solver.loop import Solver
 from caffe_repro.solver.snapshot_writer import SnapshotWriter
 from caffe_repro.solver.start import Start, choose_start
 from caffe_repro.solver.streams import Streams
-from caffe_repro.solver.training_pass import ExtraInputs, TrainingPass
+from caffe_repro.solver.training_pass import TrainingPass
 from caffe_repro.solver.updates import RULES, Updater
 from caffe_repro.solver.validation_pass import ValidationPass, shared_params
 
@@ -53,13 +53,11 @@ def precision_for(job: Job, device: torch.device) -> Precision:
 
 
 @contextmanager
-def open_solver(job: Job, world: World, inputs_of: Callable[[Net], ExtraInputs] | None = None) -> Iterator[Solver]:
-    """`inputs_of` supplies, for a net, the inputs that have no data layer. It also keeps Caffe's diffs."""
+def open_solver(job: Job, world: World) -> Iterator[Solver]:
     options, settings, device = job.options, job.settings, world.device
     precision = precision_for(job, device)
     plan, test_plans = plan_net(job.train), [plan_net(graph) for graph in job.tests]
-    if inputs_of is None:
-        _check_trainable(plan, test_plans)
+    _check_trainable(plan, test_plans)
     budget = MemoryBudget(plan, RULES[settings.type].accumulators, world, options.memory_limit, precision == "bf16")
     torch.backends.cudnn.benchmark = precision != "fp32"  # training has few shapes, so tuning each one pays
 
@@ -84,21 +82,19 @@ def open_solver(job: Job, world: World, inputs_of: Callable[[Net], ExtraInputs] 
         build = partial(FastNet, device=device, precision=precision)
         net = build(plan, start.match)
         net.class_names = class_names
-        updater = Updater(settings, plan.params, net.param_list, keep_steps=inputs_of is not None)
-        for tensor, stored in zip(updater.history, start.history, strict=False):
-            tensor.copy_(torch.from_numpy(stored).view_as(tensor))
+        updater = Updater(settings, plan.params, net.param_list)
+        updater.load_history(start.history)
         world.copy_from_leader([*net.param_list, *(updater.history if is_resumed else ())])
 
-        extra = inputs_of or (lambda _: dict)
         tests = []
         for index, test_plan in enumerate(test_plans):
             test_net = build(test_plan, _own_weights(test_plan, net, start), shared_params(net, test_plan))
             test_streams = stack.enter_context(closing(Streams(test_plan, replace(setup, class_names=class_names))))
             batches = None if settings.test_each_epoch else settings.test_iter[index]
-            tests.append(ValidationPass(test_net, test_streams, batches, world, budget, extra(test_net)))
+            tests.append(ValidationPass(test_net, test_streams, batches, world, budget))
 
         writer = SnapshotWriter(job.snapshots, net, options.keep, start.superseded)
-        training = TrainingPass(net, streams, world, budget, extra(net))
+        training = TrainingPass(net, streams, world, budget)
         solver = Solver(settings, training, tests, updater, writer, world, state.run.seed, state.run.run_id)
         if is_resumed:
             solver.restore(state)

@@ -28,6 +28,14 @@ class Trained:
 
 
 @dataclass(frozen=True)
+class RateStepped:
+    """The schedule has moved to its next step. Comes before the same iteration's `Trained`."""
+
+    iteration: int
+    step: int
+
+
+@dataclass(frozen=True)
 class Testing:
     iteration: int
     net: int
@@ -43,6 +51,13 @@ class Tested:
 
 
 @dataclass(frozen=True)
+class Saving:
+    """Writing goes on in the background, until `Saved`."""
+
+    iteration: int
+
+
+@dataclass(frozen=True)
 class Saved:
     iteration: int
     weights: Path
@@ -55,5 +70,5 @@ class Ended:
     outcome: Outcome
 
 
-Event = Started | Trained | Testing | Tested | Saved | Ended
+Event = Started | Trained | RateStepped | Testing | Tested | Saving | Saved | Ended
 Listener = Callable[[Event], None]

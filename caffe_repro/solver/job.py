@@ -60,6 +60,11 @@ class Job:
     def settings(self) -> Message:
         return self.solver.definition
 
+    def weight_paths(self) -> Sequence[Path]:
+        """Those given as options, or else those that the solver names."""
+        named = [name.strip() for entry in self.settings.weights for name in entry.split(",")]
+        return self.options.weights or [self.solver.origin.at("weights").find(name, "weight file") for name in named]
+
 
 def read_job(path: Path, options: TrainOptions) -> Job:
     """`path` is a solver or a net."""

@@ -75,7 +75,7 @@ class Solver:
                 return
             self.training.net.zero_grad()
             outputs = self._run_pass()
-            rate = self.schedule.advance(self.iteration)
+            rate = self.next_rate()
             saving = bool(settings.snapshot) and (self.iteration + 1) % settings.snapshot == 0
             if saving or self.iteration == last or self._is_sync_due():
                 saving |= self._settle(outputs, rate)
@@ -85,6 +85,13 @@ class Solver:
                 self.snapshot()
             if self._stopping:
                 return
+
+    def next_rate(self) -> float:
+        """Call it once for each update."""
+        step, rate = self.schedule.step, self.schedule.advance(self.iteration)
+        if self.schedule.step != step:
+            self._tell(events.RateStepped(self.iteration, self.schedule.step))
+        return rate
 
     def _run_pass(self, backward: bool = True) -> Outputs:
         self._reseed(0)
@@ -179,6 +186,7 @@ class Solver:
         self._saved_at = self.iteration
         if self.world.is_leader:
             self.wait_for_snapshot()
+            self._tell(events.Saving(self.iteration))
             self.writer.start(self._state(), self.updater.history, self.settings.snapshot_diff)
 
     def wait_for_snapshot(self) -> None:

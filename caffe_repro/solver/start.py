@@ -41,7 +41,7 @@ def choose_start(job: Job, plan: Plan) -> Start:
         state.run.run_id = "" if in_place else secrets.token_hex(8)
     superseded = _other_runs(job, state.run.run_id if snapshot else None)
     if snapshot:
-        _check_history(job, plan, snapshot)
+        check_history(job, plan, snapshot)
         log.info("Resuming from %s", snapshot.path)
         return Start(state, True, snapshot.weights, list(snapshot.state.history), [], superseded)
 
@@ -74,7 +74,7 @@ def _other_runs(job: Job, run_id: str | None) -> list[Path]:
     return others
 
 
-def _check_history(job: Job, plan: Plan, snapshot: Snapshot) -> None:
+def check_history(job: Job, plan: Plan, snapshot: Snapshot) -> None:
     kind, stored_kind = job.settings.type, snapshot.state.header.run.solver_type
     sizes = [snapshot.weights.values[index].size for index in range(len(plan.params))] * RULES[kind].accumulators
     if stored_kind not in ("", kind) or [array.size for array in snapshot.state.history] != sizes:
@@ -87,7 +87,7 @@ def _check_history(job: Job, plan: Plan, snapshot: Snapshot) -> None:
 
 
 def _initial_weights(job: Job, plan: Plan) -> tuple[list[Weights], Match]:
-    options, origin = job.options, job.solver.origin.at("weights")
+    options = job.options
     weighted = [planned.node.name for planned in plan.layers if planned.specs]
     for name in options.fresh:
         if name not in weighted:
@@ -99,8 +99,7 @@ def _initial_weights(job: Job, plan: Plan) -> tuple[list[Weights], Match]:
         files = [_net_a(options.init_from_a, plan)]
         wanted &= set(LAYERS_SEEDED_FROM_A)
     else:
-        named = [name.strip() for entry in job.settings.weights for name in entry.split(",")]
-        files = [read_weights(path) for path in options.weights or [origin.find(n, "weight file") for n in named]]
+        files = [read_weights(path) for path in job.weight_paths()]
     return files, match_weights(plan, files, allow_fresh=True, only=wanted)
 
 

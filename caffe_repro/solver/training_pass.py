@@ -1,7 +1,7 @@
 """Forward and backward over one iteration's data, in pieces and across processes."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from itertools import count
 
@@ -18,7 +18,6 @@ from caffe_repro.solver.streams import Piece, Streams, pieces_of
 log = logging.getLogger(__name__)
 
 Outputs = dict[str, Tensor]
-ExtraInputs = Callable[[], Mapping[str, Tensor]]
 
 
 class _Objective(nn.Module):
@@ -34,10 +33,8 @@ class _Objective(nn.Module):
 
 
 class TrainingPass:
-    def __init__(
-        self, net: Net, streams: Streams, world: World, budget: MemoryBudget, extra_inputs: ExtraInputs = dict
-    ):
-        self.net, self.streams, self._world, self._extra_inputs = net, streams, world, extra_inputs
+    def __init__(self, net: Net, streams: Streams, world: World, budget: MemoryBudget):
+        self.net, self.streams, self._world = net, streams, world
         self.batch_sizes = [s.batch_size * (1 if s.has_global_batch else world.size) for s in streams.sources]
         self._piece_size = self._choose_piece_size(budget) if streams.sources else 1
         self._objective: nn.Module = _Objective(net)
@@ -64,7 +61,7 @@ class TrainingPass:
         for passes_left in reversed(range(passes)):
             results: list[tuple[float, Outputs]] = []
             for piece, inputs in self._pieces:
-                self.last_inputs = {**inputs, **self._extra_inputs()}
+                self.last_inputs = inputs
                 with self._exchanging(piece.ends_pass and not passes_left), torch.set_grad_enabled(backward):
                     loss, outputs = self._objective(self.last_inputs)
                     if piece.weight != 1:

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.sgd import sgd
 
 from caffe_repro.net.params import Param
+from caffe_repro.proto.blobs import Floats
 from caffe_repro.proto.schema import Message
 
 Tensors = list[Tensor]
@@ -113,6 +114,10 @@ class Updater:
     def history(self) -> Tensors:
         """In the order of a solverstate."""
         return [tensor for accumulator in self._accumulators for tensor in accumulator]
+
+    def load_history(self, arrays: Sequence[Floats]) -> None:
+        for tensor, stored in zip(self.history, arrays, strict=False):
+            tensor.copy_(torch.from_numpy(stored).view_as(tensor))
 
     @torch.no_grad()
     def apply(self, rate: float, iteration: int) -> None:

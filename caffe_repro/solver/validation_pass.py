@@ -14,7 +14,7 @@ from caffe_repro.net.splitting import inseparable_layer
 from caffe_repro.proto.schema import format_shape
 from caffe_repro.solver.budget import MemoryBudget
 from caffe_repro.solver.streams import Piece, Streams, label_reader, pieces_of
-from caffe_repro.solver.training_pass import ExtraInputs, Outputs, merged
+from caffe_repro.solver.training_pass import Outputs, merged
 
 log = logging.getLogger(__name__)
 
@@ -51,10 +51,10 @@ class ValidationPass:
         batches: int | None,
         world: World,
         budget: MemoryBudget,
-        extra_inputs: ExtraInputs = dict,
+        remedy: str = "'#@ test_each_epoch: true' in the solver, or caffe-repro evaluate,",
     ):
-        """With `batches` of None, every record is scored exactly once."""
-        self.net, self.streams, self._world, self._extra_inputs = net, streams, world, extra_inputs
+        """With `batches` of None, every record is scored exactly once. `remedy` says how to ask for that."""
+        self.net, self.streams, self._world = net, streams, world
         self._batches, self._separable = batches, inseparable_layer(net.plan) is None
         self._piece_size = self._samples = 1
         self._labels: tuple[str, int] | None = None  # the blob, and the number of classes
@@ -68,14 +68,14 @@ class ValidationPass:
         if self._samples % records:
             difference = abs(self._samples - records) if self._samples < 2 * records else self._samples % records
             log.warning(
-                "each test scores %d x %d samples of %d records, so %d are %s; '#@ test_each_epoch: true' in the "
-                "solver, or caffe-repro evaluate, scores each record exactly once",
+                "each test scores %d x %d samples of %d records, so %d are %s; %s scores each record exactly once",
                 *(batches, source.batch_size, records, difference),
                 "left out"
                 if self._samples < records
                 else "counted twice"
                 if self._samples < 2 * records
                 else "overcounted",
+                remedy,
             )
 
     @torch.no_grad()
@@ -95,7 +95,7 @@ class ValidationPass:
         for piece, inputs in self.streams.read(self._pieces()):
             if cancelled := is_cancelled():
                 break
-            piece_loss, outputs = self.net.loss_and_outputs({**inputs, **self._extra_inputs()})
+            piece_loss, outputs = self.net.loss_and_outputs(inputs)
             loss += piece_loss.double() * piece.weight
             if self._labels:
                 labels = inputs[self._labels[0]].flatten().long().clamp(0, len(label_counts) - 1)
