@@ -62,6 +62,7 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
     console.log_to_stderr()
     # OpenCV reads this as it loads, and then refuses a larger image by its header.
     os.environ.setdefault("OPENCV_IO_MAX_IMAGE_PIXELS", str(limits.IMAGE_PIXELS))
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large tensors
     try:
         app(arguments)
     except CaffeReproError as error:

@@ -6,6 +6,7 @@ so that the transformed tiles, which are larger than the image, stay in cache.
 """
 
 import math
+import threading
 from collections.abc import Iterator
 
 import numpy as np
@@ -19,7 +20,7 @@ _BIAS_POINT = _SIDE + 1  # (1, 1), which adds to every output of its tile alike
 # Below these, the transforms cost more than they save.
 _FEWEST_CHANNELS, _SHORTEST_SIDE, _FEWEST_PIXELS = 64, 7, 14 * 14
 
-_BLOCK_FLOATS_PER_THREAD = 2**18
+_BLOCK_FLOATS_PER_THREAD = 2**19
 _TILES_TO_OUTWEIGH_FILTERS = 384  # in a block; with fewer, reading the filters takes longer than using them
 
 
@@ -34,6 +35,27 @@ with torch.inference_mode(False):
         torch.from_numpy(np.ascontiguousarray(matrix, np.float32))
         for matrix in (np.linalg.inv(_evaluation(_SIDE)).T, np.kron(*[_evaluation(3)] * 2), _evaluation(_STEP).T)
     )
+
+
+class _Scratch(threading.local):
+    """Three buffers that outlive a call. Fresh memory would cost a page fault for every thousand values."""
+
+    def __init__(self) -> None:
+        self._buffers = [np.empty(0, np.float32)] * 3
+
+    def __call__(self, slot: int, *shape: int) -> Tensor:
+        count = math.prod(shape)
+        if len(self._buffers[slot]) < count:
+            self._buffers[slot] = np.empty(count, np.float32)
+        return torch.from_numpy(self._buffers[slot][:count].reshape(shape))
+
+
+_scratch = _Scratch()
+
+
+def _empty(*shape: int) -> Tensor:
+    """From numpy, which asks the system for huge pages where torch does not."""
+    return torch.from_numpy(np.empty(shape, np.float32))
 
 
 def suits(x: Tensor, weight: Tensor) -> bool:
@@ -68,9 +90,10 @@ class FilterCache:
         if not torch.equal(projection := rows @ self._probe, self._projection):
             self._projection, self._filters = projection, {}
         if backward not in self._filters:
-            # Points run column first, as tiles' do. Reversing the taps turns a filter by half a circle.
-            taps = weight.detach().permute(3, 2, 0, 1).reshape(9, -1)
-            filters = ((_OF_FILTER.flip(1) if backward else _OF_FILTER) @ taps).view(-1, *weight.shape[:2])
+            # Reversing the taps turns a filter by half a circle.
+            taps = weight.detach().permute(2, 3, 0, 1).reshape(9, -1)
+            filters = _empty(_SIDE**2, *weight.shape[:2])
+            torch.mm(_OF_FILTER.flip(1) if backward else _OF_FILTER, taps, out=filters.flatten(1))
             self._filters[backward] = filters if backward else filters.transpose(1, 2)
         return self._filters[backward]
 
@@ -82,15 +105,16 @@ def convolve(x: Tensor, filters: Tensor, bias: Tensor | None = None, relu: bool 
     rows, columns, channels = math.ceil(height / _STEP), math.ceil(width / _STEP), filters.shape[2]
     shrink = 2 if pool else 1
     side = _STEP // shrink
-    y = x.new_empty(count, rows, side, columns, side, channels)
+    y = _empty(count, rows, side, columns, side, channels)
     for images, strip in _blocks(x, channels):
-        products = torch.bmm(_transformed_tiles(x[images], strip), filters)
+        tiles = _transformed_tiles(x[images], strip)
+        products = torch.bmm(tiles, filters, out=_scratch(0, *tiles.shape[:2], channels))
         if bias is not None:
             products[_BIAS_POINT] += bias
-        tiles = _on_both_axes(_TO_OUTPUT, products)
+        tiles = _on_both_axes(_TO_OUTPUT, products, 0)
         if pool:
-            tiles = torch.maximum(tiles[0::2], tiles[1::2])
-            tiles = torch.maximum(tiles[:, 0::2], tiles[:, 1::2])
+            tiles = torch.maximum(tiles[0::2], tiles[1::2], out=_scratch(1, side, *tiles.shape[1:]))
+            tiles = torch.maximum(tiles[:, 0::2], tiles[:, 1::2], out=_scratch(0, side, side, tiles.shape[2]))
         target = y[images, strip.start : strip.stop]
         tiles = tiles.view(side, side, len(target), len(strip), columns, channels).permute(2, 3, 1, 4, 0, 5)
         if relu:
@@ -105,12 +129,13 @@ def filter_gradient(x: Tensor, diff: Tensor) -> Tensor:
     """The transpose of `convolve` in its weights."""
     x, diff = x.permute(0, 2, 3, 1), diff.permute(0, 2, 3, 1)
     inputs, outputs = x.shape[3], diff.shape[3]
-    sums = x.new_empty(_SIDE**2, outputs, inputs)
+    sums = _empty(_SIDE**2, outputs, inputs)
     for number, (images, strip) in enumerate(_blocks(x, outputs)):
         tiles = _padded(diff[images], strip, border=0).unflatten(2, (-1, _STEP)).unflatten(1, (-1, _STEP))
-        tiles = _on_both_axes(_TO_OUTPUT.t(), tiles.permute(4, 2, 0, 1, 3, 5).contiguous()).view(_SIDE**2, -1, outputs)
+        tiles = _on_both_axes(_TO_OUTPUT.t(), _gathered(tiles.permute(4, 2, 0, 1, 3, 5), 2), 2)
+        tiles = tiles.view(_SIDE**2, -1, outputs)
         sums.baddbmm_(tiles.transpose(1, 2), _transformed_tiles(x[images], strip), beta=min(number, 1))
-    return (_OF_FILTER.t() @ sums.flatten(1)).view(3, 3, outputs, inputs).permute(2, 3, 1, 0).contiguous()
+    return (_OF_FILTER.t() @ sums.flatten(1)).view(3, 3, outputs, inputs).permute(2, 3, 0, 1).contiguous()
 
 
 def _blocks(x: Tensor, output_channels: int) -> Iterator[tuple[slice, range]]:
@@ -130,7 +155,7 @@ def _padded(x: Tensor, strip: range, border: int) -> Tensor:
     """The strip's pixels, filled out with zeros to whole tiles and a border."""
     count, height, width, channels = x.shape
     top, bottom = strip.start * _STEP - border, strip.stop * _STEP + border
-    padded = x.new_empty(count, bottom - top, math.ceil(width / _STEP) * _STEP + 2 * border, channels)
+    padded = _scratch(0, count, bottom - top, math.ceil(width / _STEP) * _STEP + 2 * border, channels)
     first, last = max(top, 0) - top, min(bottom, height) - top
     padded[:, first:last, border : border + width] = x[:, first + top : last + top]
     for margin in (padded[:, :first], padded[:, last:], padded[:, :, :border], padded[:, :, border + width :]):
@@ -139,17 +164,28 @@ def _padded(x: Tensor, strip: range, border: int) -> Tensor:
 
 
 def _transformed_tiles(x: Tensor, strip: range) -> Tensor:
-    """As (points, tiles, channels)."""
+    """As (points, tiles, channels), in scratch slot 1."""
     padded = _padded(x, strip, border=1)
-    # Rows first, while they are long and need no copy.
-    bands = padded.flatten(2).unfold(1, _SIDE, _STEP).transpose(2, 3).flatten(0, 1)
-    bands = torch.bmm(_OF_DATA.expand(len(bands), -1, -1), bands).unflatten(2, padded.shape[2:])
-    tiles = bands.unfold(2, _SIDE, _STEP).permute(4, 1, 0, 2, 3).reshape(_SIDE, -1)
-    return (_OF_DATA @ tiles).view(_SIDE**2, -1, x.shape[3])
+    # Rows first, while they are long and overlap without a copy.
+    overlapping = padded.flatten(2).unfold(1, _SIDE, _STEP).transpose(2, 3)
+    bands = _scratch(1, *overlapping.shape)
+    for image, transformed in zip(overlapping, bands, strict=True):
+        torch.bmm(_OF_DATA.expand(len(image), -1, -1), image, out=transformed)
+    tiles = bands.view(-1, _SIDE, *padded.shape[2:]).unfold(2, _SIDE, _STEP).permute(1, 4, 0, 2, 3)
+    return _each(_OF_DATA, _gathered(tiles, 0).flatten(2), 1).view(_SIDE**2, -1, x.shape[3])
 
 
-def _on_both_axes(matrix: Tensor, tiles: Tensor) -> Tensor:
-    """Multiplies along the tiles' two leading axes, and gives (side, side, everything else)."""
-    after, before = matrix.shape
-    once = (matrix @ tiles.view(before, -1)).view(after, before, -1)
-    return torch.bmm(matrix.expand(after, -1, -1), once)
+def _gathered(view: Tensor, slot: int) -> Tensor:
+    return _scratch(slot, *view.shape).copy_(view)
+
+
+def _on_both_axes(matrix: Tensor, tiles: Tensor, slot: int) -> Tensor:
+    """Multiplies along the tiles' two leading axes, and gives (second, first, the rest). It passes through slot 1."""
+    side = matrix.shape[1]
+    return _each(matrix, _each(matrix, tiles.view(side, side, -1), 1).transpose(0, 1), slot)
+
+
+def _each(matrix: Tensor, batch: Tensor, slot: int) -> Tensor:
+    """Always as a batch: threads share one thin product badly."""
+    result = _scratch(slot, len(batch), len(matrix), batch.shape[2])
+    return torch.bmm(matrix.expand(len(batch), -1, -1), batch, out=result)
