@@ -29,6 +29,10 @@ AllowUpscaling = Annotated[
 AllowPython = Annotated[
     bool, typer.Option("--allow-python", help="Let Python layers import and run the modules that they name.")
 ]
+InputShapes = Annotated[
+    list[str] | None,
+    typer.Option("--input-shape", metavar="BLOB=NxCxHxW", help="Replace an input's shape; may be repeated."),
+]
 Net = Annotated[Path, typer.Argument(help="A deploy or training prototxt.")]
 Weights = Annotated[Path, typer.Argument(help="Its caffemodel.")]
 Method = Annotated[
@@ -52,3 +56,11 @@ def integers(text: str, separator: str, counts: range, option: str, form: str) -
     if len(parts) not in counts or not all(re.fullmatch("0*[1-9][0-9]{0,8}", part) for part in parts):
         raise typer.BadParameter(f'"{text}" is not of the form {form}', param_hint=option)
     return tuple(map(int, parts))
+
+
+def named_shapes(texts: list[str] | None) -> dict[str, tuple[int, ...]]:
+    shapes = {}
+    for text in texts or ():
+        name, _, shape = text.rpartition("=")
+        shapes[name] = integers(shape if name else f"={shape}", "x", range(1, 33), "--input-shape", "BLOB=NxCxHxW")
+    return shapes

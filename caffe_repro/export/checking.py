@@ -11,6 +11,7 @@ from caffe_repro.errors import CaffeReproError
 from caffe_repro.export.free_axes import FreeAxes, InputShapes
 from caffe_repro.export.support import refusal
 from caffe_repro.graph.ir import Value
+from caffe_repro.net.closeness import relative_error
 from caffe_repro.net.module import Net, to_array
 from caffe_repro.net.program import reference_steps
 from caffe_repro.proto.blobs import Floats
@@ -80,10 +81,9 @@ def _forget_state(net: Net) -> None:
 
 
 def difference(exported: Floats, reference: Floats) -> float:
-    if exported.shape != reference.shape:
+    if exported.shape != reference.shape or not np.isfinite(exported).all():
         return np.inf
-    largest_gap = np.nan_to_num(np.abs(exported - reference), nan=np.inf).max(initial=0)
-    return float(largest_gap) / (float(np.abs(reference).max(initial=0)) or 1)
+    return relative_error(torch.tensor(exported), torch.tensor(reference))
 
 
 @torch.no_grad()

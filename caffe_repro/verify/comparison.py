@@ -18,11 +18,11 @@ from caffe_repro.errors import CaffeReproError, some_of
 from caffe_repro.graph.ir import Value
 from caffe_repro.layers.loss import Accuracy
 from caffe_repro.layers.sources import Source
+from caffe_repro.net.closeness import jittered, magnitude, relative_error
 from caffe_repro.net.plan import Plan, PlannedLayer
 from caffe_repro.progress import Tracker, untracked
 from caffe_repro.proto.blobs import Floats
 from caffe_repro.proto.schema import Shape, format_shape
-from caffe_repro.verify.closeness import jittered, magnitude, relative_error
 from caffe_repro.verify.dump import Dump, Kind
 
 log = logging.getLogger(__name__)

@@ -125,7 +125,7 @@ def _plan_trial(net: StrPath, trial: Trial, resize_batch: bool) -> Plan:
     try:
         plan = plan_net(graph, {**trial.shapes, **given})
     except MissingFileError as missing:
-        hint = "the data itself is not needed: give each of the layer's tops as --shape NAME=1x3x224x224"
+        hint = "the data itself is not needed: give each of the layer's tops as --input-shape NAME=1x3x224x224"
         raise CaffeReproError(missing.problem, missing.where, hint) from missing
     if resize_batch and trial.batch_size:
         shapes = {name: (trial.batch_size, *plan.shapes[value][1:]) for name, value in plan.inputs.items()}

@@ -14,7 +14,7 @@ from caffe_repro.layers.activation import ReLU
 from caffe_repro.layers.base import with_gradient_of
 from caffe_repro.layers.normalization import LRN
 from caffe_repro.layers.pooling import Pooling
-from caffe_repro.verify.closeness import relative_error
+from caffe_repro.net.closeness import relative_error
 from caffe_repro.verify.dump import DUMP_SCRIPT
 from caffe_repro.verify.layers import Trial, verify_layers
 from caffe_repro.vgg.nets import deploy_net_text
@@ -166,9 +166,9 @@ def test_caffes_own_refusal_is_passed_on(caffe, cli):
 def test_given_inputs_and_absent_data(caffe, cli):
     source = layer_text("Data", 'data_param { source: "absent" batch_size: 9 }', "", "x label")
     Path("net.prototxt").write_text(source + NET.split("\n", 2)[2])
-    assert "--shape" in cli("verify", "layers", "net.prototxt", code=1).err
+    assert "--input-shape" in cli("verify", "layers", "net.prototxt", code=1).err
     np.savez("inputs.npz", x=normal(2, 2, 9, 9))
-    options = "--inputs", "inputs.npz", "--shape", "label=2", "--no-gradients", "--json"
+    options = "--inputs", "inputs.npz", "--input-shape", "label=2", "--no-gradients", "--json"
     result = json.loads(cli("verify", "layers", "net.prototxt", *options).out)
     assert [array["shape"] for array in result["layers"][1]["arrays"]] == [[2, 3, 7, 7]]
     assert result["own_gradient_error"] is None

@@ -14,9 +14,7 @@ def export(
     output: Annotated[
         list[str] | None, typer.Option(metavar="BLOB", help="End at this blob, not the net's outputs; may be repeated.")
     ] = None,
-    input_shape: Annotated[
-        list[str] | None, typer.Option(metavar="BLOB=NxCxHxW", help="Replace an input's shape; may be repeated.")
-    ] = None,
+    input_shapes: options.InputShapes = None,
     stages: options.Stages = None,
     level: options.Level = 0,
     force: Annotated[bool, typer.Option("--force", help="Replace an earlier export's files.")] = False,
@@ -25,12 +23,7 @@ def export(
 
     Example: caffe-repro export vgg_d_deploy.prototxt vgg_d.caffemodel --to onnx --out vgg_d.onnx
     """
-    shapes = {}
-    for text in input_shape or ():
-        name, _, shape = text.rpartition("=")
-        if not name:
-            raise typer.BadParameter(f'"{text}" is not of the form BLOB=NxCxHxW', param_hint="--input-shape")
-        shapes[name] = options.integers(shape, "x", range(1, 33), "--input-shape", "NxCxHxW")
+    shapes = options.named_shapes(input_shapes)
 
     from caffe_repro.export.job import export_net
 

@@ -54,9 +54,7 @@ def layers(
     inputs: Annotated[
         Path | None, typer.Option(metavar="FILE.npz", help="Arrays named after the net's inputs. Others are random.")
     ] = None,
-    shapes: Annotated[
-        list[str] | None, typer.Option("--shape", metavar="NAME=1x3x224x224", help="An input's shape; may be repeated.")
-    ] = None,
+    input_shapes: options.InputShapes = None,
     batch_size: Annotated[int | None, typer.Option(min=1, help="Replaces the first axis of random inputs.")] = None,
     phase: options.Phase = "TEST",
     stages: options.Stages = None,
@@ -85,10 +83,7 @@ def layers(
         return
     if net is None:
         raise typer.BadParameter("give a prototxt, or --write-script", param_hint="NET")
-    given_shapes = {
-        name: options.integers(dims, "x", range(1, 33), "--shape", "NAME=1x3x224x224")
-        for name, _, dims in (shape.rpartition("=") for shape in shapes or ())
-    }
+    given_shapes = options.named_shapes(input_shapes)
     console.check_writable(html)
 
     from caffe_repro.layers.python_layer import python_layers_allowed

@@ -1,17 +1,26 @@
 """SSD's DetectionOutput: from predictions at every prior box to a short list of detections."""
 
+import logging
 import math
 
+from caffe_repro.graph.ir import Node
 from caffe_repro.layers.base import Layer
 from caffe_repro.layers.forks.standalone import Standalone
 from caffe_repro.layers.lazy import Tensor, torch
 from caffe_repro.layers.registry import register
 from caffe_repro.proto.schema import Shape, enum_name
 
+log = logging.getLogger(__name__)
+
 
 @register("DetectionOutput", options="detection_output_param", bottoms=3)
 class DetectionOutput(Layer):
     """The top is 1 x 1 x K x 7. As in the fork, K is declared as 1, since only the data can tell it."""
+
+    def __init__(self, node: Node):
+        super().__init__(node)
+        if self.options.save_output_param.output_directory or self.options.visualize:
+            log.warning("%s: detections are only returned, not written to files or shown", node.origin.location)
 
     def top_shapes(self, offsets: Shape, scores: Shape, priors: Shape) -> list[Shape]:
         self._check_options()
@@ -29,15 +38,9 @@ class DetectionOutput(Layer):
 
     def _check_options(self) -> None:
         self.require_positive("num_classes")
-        nms, saving = self.options.nms_param, self.options.save_output_param
+        nms = self.options.nms_param
         if not (nms.nms_threshold >= 0 and 0 < nms.eta <= 1):
             raise self.error("nms_threshold must be at least 0, and eta above 0 and at most 1", "nms_param")
-        for field, asked, action in (
-            ("save_output_param", saving.output_directory, "writing detections to files"),
-            ("visualize", self.options.visualize, "showing detections"),
-        ):
-            if asked:
-                raise self.error(f"{action} is not supported", field, f"remove {field}; the top does not depend on it")
 
     def forward(self, offsets: Tensor, scores: Tensor, priors: Tensor) -> list[Tensor]:
         options, nms = self.options, self.options.nms_param

@@ -30,13 +30,6 @@ DETECTOR = "flat flat priors"
         ("PriorBox", "prior_box_param { min_size: 4 step_h: 4 }", "x x", "step_h and step_w"),
         ("ROIPooling", "roi_pooling_param { pooled_h: 2 }", "x regions", "pooled_w is missing"),
         ("DetectionOutput", "detection_output_param { num_classes: 3 }", DETECTOR, "3 values for each of 2 prior"),
-        ("DetectionOutput", "detection_output_param { num_classes: 4 visualize: true }", DETECTOR, "remove visualize"),
-        (
-            "DetectionOutput",
-            'detection_output_param { num_classes: 4 save_output_param { output_directory: "out" } }',
-            DETECTOR,
-            "remove save_output_param",
-        ),
         ("Normalize", "transform_param { resize_param { height: 3 } }", "x", "resize_param.*SSD fork"),
     ],
 )
@@ -86,3 +79,9 @@ def test_deeplab_is_refused_with_each_unknown_name_once(shared):
         read_plan(shared / "corpus/fork_nets/deeplab_v1.prototxt")
     for problem in ("type IMAGE_SEG_DATA", "type MAT_WRITE", '"has_label"', '"hole", here and in 3 more'):
         assert str(refused.value).count(problem) == 1
+
+
+def test_a_published_ssd_file_that_asks_for_result_files_runs_and_says_that_none_are_written(caplog):
+    options = 'detection_output_param { num_classes: 4 save_output_param { output_directory: "out" } }'
+    seeded_net(inputs_text(**SHAPES) + layer_text("DetectionOutput", options, DETECTOR))
+    assert "not written to files" in caplog.text
