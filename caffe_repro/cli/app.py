@@ -4,6 +4,7 @@ import io
 import os
 import pkgutil
 import re
+import signal
 import sys
 from collections.abc import Sequence
 from importlib import import_module
@@ -63,6 +64,7 @@ def run(app: typer.Typer, arguments: Sequence[str] | None = None) -> None:
     # OpenCV reads this as it loads, and then refuses a larger image by its header.
     os.environ.setdefault("OPENCV_IO_MAX_IMAGE_PIXELS", str(limits.IMAGE_PIXELS))
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for torch's large tensors
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that partial output is removed
     try:
         app(arguments)
     except CaffeReproError as error:

@@ -75,8 +75,10 @@ def _color_of(records: Records) -> Color:
 def _sum_over(records: Records, color: Color, first: Image, with_image: bool, indices: range) -> _Sums:
     channels = first.shape[2]
     colors = channels if channels <= _MOST_COLOR_CHANNELS else 0  # feature vectors have no colour
-    image_sum = np.zeros((channels, *first.shape[:2])) if with_image else None
-    sums = _Sums(0, np.zeros(channels), np.zeros((colors, colors)), image_sum)
+    sums = _Sums(0, np.zeros(channels), np.zeros((colors, colors)), None)
+    # One task's sum of bytes is exact in float32, which is twice as fast.
+    exact = np.float32 if first.dtype == np.uint8 else np.float64
+    image_sum = np.zeros((channels, *first.shape[:2]), exact)
     for index in indices:
         image, _ = records.read(index, color)
         if image.shape[2] != channels or (with_image and image.shape != first.shape):
@@ -86,11 +88,15 @@ def _sum_over(records: Records, color: Color, first: Image, with_image: bool, in
                 hint="a mean image needs one size (make-lmdb --resize HxW); leave out the output file "
                 "to get just the mean pixel and the colour components",
             )
-        planes = image.transpose(2, 0, 1).astype(np.float64, order="C")
+        planes = image.transpose(2, 0, 1).astype(exact, order="C")
         rows = planes.reshape(channels, -1)
         sums.pixels += rows.shape[1]
-        sums.values += rows.sum(axis=1)
-        sums.products += rows[:colors] @ rows[:colors].T
-        if sums.image is not None:
-            sums.image += planes
+        sums.products += np.vecdot(rows[:colors, None], rows[:colors])
+        if with_image:
+            image_sum += planes
+        else:
+            sums.values += rows.sum(axis=1)
+    if with_image:
+        sums.image = image_sum.astype(np.float64)
+        sums.values = sums.image.sum(axis=(1, 2))
     return sums

@@ -44,7 +44,9 @@ class ConvBlock:
         if self.uses_winograd(x, weight):
             return winograd.convolve(x, self.filters.of(weight), bias, self.relu)
         x, weight = _channels_last(x), _channels_last(weight)
-        if self.relu and self.groups == 1 and x.is_cuda and x.dtype == torch.bfloat16 and torch.backends.cudnn.enabled:
+        # cuDNN's fused kernels are made for tensor cores, which take channels eight at a time.
+        fits_cudnn = x.is_cuda and x.dtype == torch.bfloat16 and not (weight.shape[0] % 8 or weight.shape[1] % 8)
+        if self.relu and self.groups == 1 and fits_cudnn and torch.backends.cudnn.enabled:
             return torch.cudnn_convolution_relu(x, weight, bias, *self._settings, 1)
         y = F.conv2d(x, weight, bias, *self._settings, self.groups)
         return y.relu_() if self.relu else y

@@ -1,5 +1,6 @@
 """Which device a net runs on, and in what arithmetic. What cannot be had is an error, never a substitute."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal, cast, get_args
@@ -17,20 +18,13 @@ _FIRST_GPU_WITH_BF16 = (8, 0)  # and with TF32
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     """With no name, a GPU if there is one."""
-    try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
-    except RuntimeError as error:
-        raise CaffeReproError(f'unknown device "{name}"', hint="use cpu, cuda or cuda:N") from error
-    if device.type == "cpu":
-        return device
-    count = (
-        torch.cuda.device_count() if device.type == "cuda" else int(device.type == "mps" and torch.mps.is_available())
-    )
-    if (device.index or 0) >= count:
-        raise CaffeReproError(
-            f"device {device} is not available: torch sees {count} of its kind", hint="use --device cpu"
-        )
-    return torch.device("cuda", torch.cuda.current_device()) if device == torch.device("cuda") else device
+    name = str(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+    if not re.fullmatch("cpu|cuda(:(0|[1-9][0-9]?))?", name):
+        raise CaffeReproError(f'unknown device "{name}"', hint="use cpu, cuda or cuda:N")
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= (count := torch.cuda.device_count()):
+        raise CaffeReproError(f"device {device} is not available: torch sees {count} GPUs", hint="use the device cpu")
+    return torch.device("cuda", torch.cuda.current_device()) if name == "cuda" else device
 
 
 def why_unavailable(precision: Precision, device: torch.device) -> str | None:

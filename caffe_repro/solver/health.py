@@ -81,4 +81,4 @@ class ChanceWatch:
                 "small Gaussian weights starve a deep or narrow net of signal: use the xavier filler "
                 "(gen-prototxt --init glorot), or seed it with --init-from-a"
             )
-        return "try a lower rate (--lr), and check that the labels belong to the images"
+        return "a deep net may just need longer; otherwise lower the rate (--lr), and check the labels"

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -45,7 +46,7 @@ class SnapshotWriter:
         return pending.result()
 
     def _write(self, header: Message, copies: list[list[Tensor]], stream: torch.cuda.Stream | None) -> Saved:
-        with stream or torch.no_grad():
+        with nullcontext() if stream is None else torch.cuda.stream(stream):
             values, history, diffs = ([to_array(tensor) for tensor in group] for group in copies)
         copies.clear()
         self._check_finite(header.iter, values)
