@@ -132,6 +132,7 @@ class Engine(Net):
                     top.diff[...], self._weighted_shapes[top] = weight, top.shape
         return weighted
 
+    @torch.enable_grad()  # a script may go backward after any pass, even a solver's test
     def run_forward(self, runners: Iterable[Runner]) -> float:
         """Returns their share of the loss."""
         device, loss = current_device(), 0.0
@@ -141,6 +142,7 @@ class Engine(Net):
                 loss += sum(float(np.vdot(top.data, top.diff)) for top in self._seed_losses(runner))
         return loss
 
+    @torch.enable_grad()
     def run_backward(self, runners: Iterable[Runner]) -> None:
         device = current_device()
         for runner in runners:

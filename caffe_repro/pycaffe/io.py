@@ -35,7 +35,7 @@ def load_image(filename: StrPath, color: bool = True) -> Floats:
 
 
 def resize_image(im: Array, new_dims: Sequence[int] | Array, interp_order: int = 1) -> Floats:
-    """As scikit-image does from 0.15 on, with antialiasing. pycaffe uses that only for one or three channels."""
+    """As scikit-image 0.15 does, with antialiasing. pycaffe uses that only for one or three channels."""
     from scipy import ndimage  # slow to import, and many scripts never resize
 
     if np.ndim(im) != 3 or len(new_dims) < 2 or min(new_dims) < 1:
@@ -46,11 +46,23 @@ def resize_image(im: Array, new_dims: Sequence[int] | Array, interp_order: int =
     zoom = np.array(new_dims[:2], float) / im.shape[:2]
     if im.shape[2] not in (1, 3):
         return ndimage.zoom(im, (*zoom, 1), order=interp_order).astype(np.float32)
+    smooth = ndimage.gaussian_filter(im.astype(float), (*np.maximum(0, (1 / zoom - 1) / 2), 0), mode="mirror")
     planes = []
-    for plane in im.astype(float).transpose(2, 0, 1):
-        smooth = ndimage.gaussian_filter(plane, np.maximum(0, (1 / zoom - 1) / 2), mode="mirror")
-        planes.append(ndimage.zoom(smooth, zoom, order=interp_order, mode="mirror", grid_mode=True))
-    return np.stack(planes, axis=2).clip(im.min(), im.max()).astype(np.float32)
+    for plane in smooth.transpose(2, 0, 1):
+        if interp_order == 3:
+            planes.append(_cubic_rows(_cubic_rows(plane, new_dims[0]).T, new_dims[1]).T)
+        else:
+            planes.append(ndimage.zoom(plane, zoom, order=interp_order, mode="mirror", grid_mode=True))
+    return np.stack(planes, axis=2).clip(smooth.min(), smooth.max()).astype(np.float32)
+
+
+def _cubic_rows(plane: Array, rows: int) -> Array:
+    """For this one order scikit-image 0.15 takes the Catmull-Rom curve, not scipy's spline."""
+    places = (np.arange(rows) + 0.5) * len(plane) / rows - 0.5
+    neighbours = np.floor(places).astype(int)[:, None] + np.arange(-1, 3)
+    gaps = np.abs(neighbours - places[:, None])
+    weights = np.where(gaps < 1, np.polyval([1.5, -2.5, 0, 1], gaps), np.polyval([-0.5, 2.5, -4, 2], gaps))
+    return np.einsum("rn,rnc->rc", weights, np.pad(plane, [(2, 2), (0, 0)], "reflect")[neighbours + 2])
 
 
 def center_crop(image: Array, crop_dims: Sequence[int] | Array) -> Array:

@@ -100,7 +100,7 @@ class StepRunner(Runner):
 
     def forward(self, device: torch.device) -> None:
         self._recording = None
-        recording = self._run(device, self._records and torch.is_grad_enabled())
+        recording = self._run(device, self._records)
         for top, values in zip(self.tops, recording.tops, strict=True):
             if self._shares:
                 top.reshape(*values.shape)
@@ -137,8 +137,7 @@ class StepRunner(Runner):
             return
         recording = self._recording
         if not (self._records and recording and [t.shape for t in recording.tops] == [t.shape for t in self.tops]):
-            with torch.enable_grad():
-                recording = self._run(device, record=True)
+            recording = self._run(device, record=True)
         slots = [slot for slot, wanted in enumerate(self._wanted) if wanted]
         tops, seeds = [], []
         for values, top in zip(recording.tops, self.tops, strict=True):

@@ -106,6 +106,19 @@ def test_an_update_by_hand_is_a_step():
     np.testing.assert_array_equal(by_hand.net.params["conv1"][0].data, stepped.net.params["conv1"][0].data)
 
 
+def test_backward_after_a_solvers_test_is_that_of_its_last_batch():
+    write_solver(test_iter=1, test_interval=9, base_lr=0)
+    solver = caffe.get_solver("solver.prototxt")
+    solver.step(1)
+    tested, fresh = solver.test_nets[0], caffe.Net("net.prototxt", caffe.TEST)
+    fresh.share_with(tested)
+    fresh.forward()
+    for net in (tested, fresh):
+        net.backward()
+    assert fresh.params["conv1"][0].diff.any()
+    np.testing.assert_array_equal(tested.params["conv1"][0].diff, fresh.params["conv1"][0].diff)
+
+
 def test_a_seed_repeats_fillers_augmentation_and_dropout():
     write_net(augmented=True, extra=DROPOUT)
     losses = []

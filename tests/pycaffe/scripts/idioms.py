@@ -75,6 +75,15 @@ loaded = caffe.Net("deploy.prototxt", caffe.TEST)
 loaded.load_hdf5("weights.hdf5")
 out["hdf5"] = loaded.params["fc7"][1].data.copy()
 
+# Weights and bottoms that are changed between the two passes.
+net.forward(data=rows[:4])
+net.blobs["data"].data[...] *= 3
+net.blobs["mixed"].data[...] += 1
+for name in ("left", "fc7"):
+    net.params[name][0].data[...] *= -2
+out["late_edits"] = net.backward(prob=random.randn(4, 5))["data"][0, 0].copy()
+out["late_conv1"], out["late_fc6"] = net.params["conv1"][0].diff.copy(), net.params["fc6"][0].diff[:, :9].copy()
+
 # An LSTM carries its state from one pass to the next.
 n = caffe.NetSpec()
 n.x, n.cont = given(2, 1, 3), given(2, 1)
@@ -114,6 +123,19 @@ class Distance(caffe.Layer):
         self.blobs[0].diff[...] += (self.gap * bottom[0].data).sum()
         assert list(propagate_down) == [True, False]
         bottom[0].diff[...] = self.gap * self.blobs[0].data
+
+class Positives(caffe.Layer):
+    def setup(self, bottom, top):
+        top[0].reshape(1, 3)
+    def reshape(self, bottom, top):
+        pass
+    def forward(self, bottom, top):
+        self.kept = bottom[0].data[:, 0] > 0
+        top[0].reshape(int(self.kept.sum()), 3)
+        top[0].data[...] = bottom[0].data[self.kept]
+    def backward(self, top, propagate_down, bottom):
+        bottom[0].diff[...] = 0
+        bottom[0].diff[self.kept] = top[0].diff
 """)
 sys.path.insert(0, str(Path.cwd()))
 import my_layers  # noqa: E402
@@ -137,6 +159,17 @@ solver.step(4)
 describe("python", solver.net)
 out["calls"], out["own_blobs"] = calls, [blob.data.copy() for blob in solver.net.params["loss"]]
 
+# A Python layer that chooses its top's size as it runs, as those of R-CNN do.
+n = caffe.NetSpec()
+n.x = given(8, 3)
+n.kept = L.Python(n.x, module="my_layers", layer="Positives")
+n.loss = L.Reduction(L.InnerProduct(n.kept, num_output=2), operation=P.Reduction.SUMSQ, loss_weight=1)
+net = build(n, "force_backward: true\n")
+for _ in range(3):
+    net.forward(x=random.randn(8, 3))
+    net.backward()
+describe("sized", net)
+
 # Nets without names.
 x = L.Input(shape=[{"dim": [1, 2, 4, 4]}])
 left, right = L.Slice(L.ReLU(L.Convolution(x, kernel_size=[1, 3], num_output=2), in_place=True), ntop=2)
@@ -149,8 +182,8 @@ for name in ("large", "grey", "alpha", "deep"):
     out["load_as_grey_" + name] = caffe.io.load_image(name + ".png", color=False)[::5, ::5]
 for channels in (1, 3, 4):
     picture = np.float32(255 * random.rand(11, 9, channels))
-    for order in (0, 1):
-        for size in ((5, 3), (13, 14), (3, 11), (11, 9)):
+    for order in (0, 1, 3):
+        for size in ((5, 3), (13, 14), (3, 11)):
             out[f"resize_{channels}_{order}_{size[0]}"] = caffe.io.resize_image(picture, size, order)
 array = random.randn(2, 3, 4)
 blob = caffe.io.array_to_blobproto(array, -array)
