@@ -5,7 +5,6 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,7 @@ _BYTES_PER_COMMIT = 32 * 2**20
 
 # LMDB allows a process one handle per database. Ours take no locks, so a forked child may share them.
 _environments: weakref.WeakValueDictionary[tuple[int, int], "_Environment"] = weakref.WeakValueDictionary()
-_opening = threading.Lock()
+_one_at_a_time = threading.Lock()
 
 
 class _Environment:
@@ -53,7 +52,8 @@ class Database(Records):
 
     def __init__(self, path: Path):
         self.path = path
-        with _lmdb_errors("read the database", path), _opening:
+        self._keys: list[bytes] = []
+        with _lmdb_errors("read the database", path), _one_at_a_time:
             status = (path / DATA_FILE).stat()
             identity = (status.st_dev, status.st_ino)
             self._environment = _environments[identity] = _environments.get(identity) or _Environment(path)
@@ -74,13 +74,13 @@ class Database(Records):
         with _lmdb_errors("read the database", self.path), self._environment.handle.begin() as transaction:
             yield from transaction.cursor().iternext(values=False)
 
-    @cached_property
-    def _keys(self) -> list[bytes]:
-        return list(self._scan_keys())
-
     def _key(self, index: int) -> bytes:
-        # Shapes come from the first record, and should not cost a scan of a million keys.
-        return self._keys[index] if index else next(self._scan_keys())
+        if not index:  # shapes come from the first record, and should not cost a scan of a million keys
+            return next(self._scan_keys())
+        if not self._keys:
+            with _one_at_a_time:
+                self._keys = self._keys or list(self._scan_keys())
+        return self._keys[index]
 
     def record(self, index: int) -> bytes:
         key = self._key(index)

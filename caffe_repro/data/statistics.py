@@ -77,7 +77,7 @@ def _sum_over(records: Records, color: Color, first: Image, with_image: bool, in
     colors = channels if channels <= _MOST_COLOR_CHANNELS else 0  # feature vectors have no colour
     sums = _Sums(0, np.zeros(channels), np.zeros((colors, colors)), None)
     # One task's sum of bytes is exact in float32, which is twice as fast.
-    exact = np.float32 if first.dtype == np.uint8 else np.float64
+    exact: type[np.floating] = np.float32 if first.dtype == np.uint8 else np.float64
     image_sum = np.zeros((channels, *first.shape[:2]), exact)
     for index in indices:
         image, _ = records.read(index, color)

@@ -38,10 +38,10 @@ def python_layers_allowed(allowed: bool = True) -> Iterator[None]:
 class PythonLayer(Layer):
     """Drives a pycaffe layer class on the CPU, through setup, reshape, forward and backward."""
 
-    _instance: Any = None
+    instance: Any = None
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
-        if self._instance is None:
+        if self.instance is None:
             self._set_up(bottoms)
         for blob, shape in zip(self._bottoms, bottoms, strict=True):
             blob.reshape(*shape)
@@ -60,7 +60,7 @@ class PythonLayer(Layer):
         """From the bottoms and then the blobs, to the tops."""
         for blob, values in zip(self._operands, arrays, strict=True):
             blob.assign(values)
-        self._instance.phase = int(not self.training)
+        self.instance.phase = int(not self.training)
         self._call("reshape", self._bottoms, self._tops)
         self._call("forward", self._bottoms, self._tops)
         return [top.data.copy() for top in self._tops]
@@ -80,7 +80,7 @@ class PythonLayer(Layer):
 
     @property
     def _operands(self) -> list["Blob"]:
-        return [*self._bottoms, *self._instance.blobs]
+        return [*self._bottoms, *self.instance.blobs]
 
     def _set_up(self, bottoms: tuple[Shape, ...]) -> None:
         from caffe_repro.layers.host_blobs import Blob, BlobVec
@@ -95,19 +95,19 @@ class PythonLayer(Layer):
                 hint="if you trust that code, give --allow-python (load_net: allow_python=True)",
             )
         with self._blaming(f"loading {module}.{name}"), _as_under_pycaffe(self.node.origin.path.parent):
-            self._instance = getattr(import_module(module), name)()
-        self._instance.param_str, self._instance.blobs = self.options.param_str, BlobVec()
-        self._instance.phase = int(not self.training)
+            self.instance = getattr(import_module(module), name)()
+        self.instance.param_str, self.instance.blobs = self.options.param_str, BlobVec()
+        self.instance.phase = int(not self.training)
         self._bottoms = BlobVec(Blob(*shape) for shape in bottoms)
         by_name = {value.name: blob for value, blob in zip(self.node.bottoms, self._bottoms, strict=True)}
         self._tops = BlobVec(by_name.get(top.name) or Blob(0) for top in self.node.tops)  # in place, one blob
         self._call("setup", self._bottoms, self._tops)
-        blobs = enumerate(self._instance.blobs)
+        blobs = enumerate(self.instance.blobs)
         self._specs = [BlobSpec(f"blob{slot}", blob.shape, GivenValues(blob.data.copy())) for slot, blob in blobs]
 
     def _call(self, method: str, *arguments: object) -> None:
         with self._blaming(f"{self.options.layer}.{method}"):
-            getattr(self._instance, method)(*arguments)
+            getattr(self.instance, method)(*arguments)
 
     @contextmanager
     def _blaming(self, activity: str) -> Iterator[None]:

@@ -27,7 +27,7 @@ from caffe_repro.pycaffe.wiring import Wired, wire
 def script_object(runner: Runner) -> Any:
     """What `net.layers` shows: for a Python layer the script's own object, whose methods it may call."""
     layer = runner.wired.planned and runner.wired.planned.layer
-    return layer._instance if isinstance(layer, PythonLayer) else runner
+    return layer.instance if isinstance(layer, PythonLayer) else runner
 
 
 class Engine(Net):
