@@ -9,9 +9,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from caffe_repro.fast import unfolded, winograd
+from caffe_repro.fast.epilogue import POOL, epilogue_for
 from caffe_repro.layers.convolution import Geometry
-
-_POOL = ((2, 2), (2, 2), (0, 0), (1, 1), True)  # kernel, stride, padding, dilation, and rounding up
 
 
 @dataclass(frozen=True)
@@ -66,7 +65,7 @@ class ConvBlock:
         return [diff if is_needed else None for diff, is_needed in zip(diffs, needed, strict=True)]
 
     def _pooled(self, y: Tensor) -> Tensor:
-        return F.max_pool2d(_channels_last(y), *_POOL) if self.pool else y
+        return F.max_pool2d(_channels_last(y), *POOL) if self.pool else y
 
     @property
     def _settings(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
@@ -78,26 +77,25 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, block: ConvBlock) -> Tensor:
-        y, places = _channels_last(block.activated(x, weight, bias)), None
-        ctx.block, ctx.unpooled_shape = block, y.shape
+        y, codes = _channels_last(block.activated(x, weight, bias)), None
+        ctx.block, ctx.epilogue, ctx.unpooled_shape = block, epilogue_for(y), y.shape
         if block.pool:
-            y, places = torch.ops.aten.max_pool2d_with_indices(y, *_POOL)
-        ctx.save_for_backward(x, weight, y if block.relu else None, places)
+            y, codes = ctx.epilogue.pool(y)
+        ctx.save_for_backward(x, weight, y if block.relu else None, codes)
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, diff: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, y, places = ctx.saved_tensors
-        if y is not None:
-            diff = torch.ops.aten.threshold_backward(_channels_last(diff), y, 0)
-        if places is not None:
-            # Torch wants the pooling's input, but reads only its shape and its layout.
-            like = torch.empty(
-                ctx.unpooled_shape, dtype=diff.dtype, device=diff.device, memory_format=torch.channels_last
-            )
-            diff = torch.ops.aten.max_pool2d_with_indices_backward(diff, like, *_POOL, places)
-        return *ctx.block.gradients(diff, x, weight, ctx.needs_input_grad[:3]), None
+        x, weight, y, codes = ctx.saved_tensors
+        sums = None
+        if codes is not None:
+            diff, sums = ctx.epilogue.unpool(_channels_last(diff), y, codes, ctx.unpooled_shape)
+        elif y is not None:
+            diff, sums = ctx.epilogue.masked(_channels_last(diff), y)
+        of_input, of_weight, of_bias = ctx.needs_input_grad[:3]
+        *diffs, bias_diff = ctx.block.gradients(diff, x, weight, (of_input, of_weight, of_bias and sums is None))
+        return *diffs, sums if of_bias and sums is not None else bias_diff, None
 
 
 def _channels_last(tensor: Tensor) -> Tensor:
