@@ -1,6 +1,7 @@
 """What the commands print: results on stdout; logs, progress and errors on stderr."""
 
 import errno
+import io
 import json
 import logging
 import os
@@ -37,7 +38,22 @@ class _Handler(logging.Handler):
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
+class _Unfailing(io.FileIO):
+    """A terminal that was closed, or a `tee` that Ctrl-C killed, must not take the run's snapshot with it."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError:
+            return len(data)
+
+
 def log_to_stderr() -> None:
+    if sys.stderr and sys.stderr is sys.__stderr__:
+        raw = _Unfailing(sys.stderr.fileno(), "w", closefd=False)
+        sys.stderr = io.TextIOWrapper(
+            io.BufferedWriter(raw), sys.stderr.encoding, "backslashreplace", line_buffering=True
+        )
     logger = logging.getLogger("caffe_repro")
     logger.handlers, logger.propagate = [_Handler()], False
     is_follower = int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK", "0") != "0"

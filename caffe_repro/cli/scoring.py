@@ -10,6 +10,7 @@ import typer
 
 from caffe_repro.cli import options
 from caffe_repro.data.image_files import Entry, ImageFiles, is_image_name
+from caffe_repro.data.records import Records
 from caffe_repro.errors import CaffeReproError
 from caffe_repro.evaluate.model import Model, load_model
 from caffe_repro.evaluate.preprocessing import Preprocessing
@@ -36,6 +37,7 @@ def scale_list(text: str) -> tuple[int, ...]:
 @contextmanager
 def loaded(
     files: Sequence[Path],
+    records: Records,
     chosen: Preprocessing,
     device: str | None,
     precision: str | None,
@@ -50,7 +52,7 @@ def loaded(
         arithmetic = choose_precision(precision or "fp32", world.device)
         log.info("Running in %s on %s", arithmetic, world.describe())
         pairs = zip(files[::2], files[1::2], strict=True)
-        models = [load_model(net, weights, world.device, arithmetic, chosen, blob) for net, weights in pairs]
+        models = [load_model(net, weights, world.device, arithmetic, chosen, blob, records) for net, weights in pairs]
         if labels:
             for model in models:
                 model.net.class_names = _class_names(labels, model.output_shape[0])
@@ -59,7 +61,7 @@ def loaded(
 
 def _class_names(path: Path, classes: int) -> tuple[str, ...]:
     names = tuple(line.strip() for line in read_text(path).split("\n") if line.strip())
-    if len(names) != classes:
+    if not 0 < len(names) <= classes:
         raise CaffeReproError(f"it has {len(names)} names, one per line, but the net has {classes} classes", path)
     return names
 

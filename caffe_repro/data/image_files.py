@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -61,8 +62,16 @@ class ImageFiles(Records):
 
     def read(self, index: int, color: Color = "color") -> tuple[Image, int]:
         with self.blaming(index):
-            image = images.decode(self.file_bytes(index), "color" if color == "stored" else color)
+            image = images.decode(self.file_bytes(index), self._own_color if color == "stored" else color)
         return image, self.label(index)
+
+    @cached_property
+    def _own_color(self) -> Color:
+        return self.prevailing_color()
+
+    def is_gray(self, index: int) -> bool:
+        with self.blaming(index):
+            return images.is_gray(self.file_bytes(index))
 
     def check_present(self) -> None:
         """Finds a missing file now rather than hours into a run."""

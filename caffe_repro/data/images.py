@@ -60,6 +60,10 @@ def _decode(data: bytes, flags: int) -> Image:
     raise BadImageError("the file is damaged, or is not an image")
 
 
+def is_gray(data: bytes) -> bool:
+    return _decode(data, cv2.IMREAD_ANYCOLOR).ndim == 2
+
+
 def is_16_bit_png(data: bytes) -> bool:
     return data.startswith(_PNG_START) and data[_PNG_DEPTH_OFFSET : _PNG_DEPTH_OFFSET + 1] == b"\x10"
 

@@ -45,6 +45,13 @@ class Records(ABC):
         except BadImageError as error:
             raise CaffeReproError(str(error), self.where(index)) from error
 
+    def is_gray(self, index: int) -> bool:
+        return self.read(index, "stored")[0].shape[2] == 1
+
+    def prevailing_color(self) -> Color:
+        """Colour, unless the set is grey throughout: photo collections hold a few grey files."""
+        return "gray" if all(map(self.is_gray, range(0, len(self), max(1, len(self) // 16)))) else "color"
+
     def sampled_labels(self) -> list[int]:
         """A few labels, evenly spread."""
         return [self.label(index) for index in range(0, len(self), max(1, len(self) // _ORDER_SAMPLE))]

@@ -49,7 +49,7 @@ class _Sums:
 
 def measure(records: Records, with_image: bool = True, track: Tracker = untracked) -> ColorStatistics:
     """The mean image needs records of one size; the rest does not."""
-    color = _color_of(records)
+    color = records.prevailing_color()
     first, _ = records.read(0, color)
     tasks = [
         range(len(records))[start : start + _RECORDS_PER_TASK] for start in range(0, len(records), _RECORDS_PER_TASK)
@@ -64,12 +64,6 @@ def measure(records: Records, with_image: bool = True, track: Tracker = untracke
     eigenvalues, eigenvectors = np.linalg.eigh(total.products / total.pixels - np.outer(mean_color, mean_color))
     mean_image = None if total.image is None else (total.image / len(records)).astype(np.float32)
     return ColorStatistics(len(records), mean_image, mean_pixel, eigenvalues[::-1], eigenvectors.T[::-1])
-
-
-def _color_of(records: Records) -> Color:
-    """Colour, unless the set is grey throughout: photo collections hold a few grey files."""
-    sample = range(0, len(records), max(1, len(records) // 16))
-    return "gray" if all(records.read(index, "stored")[0].shape[2] == 1 for index in sample) else "color"
 
 
 def _sum_over(records: Records, color: Color, first: Image, with_image: bool, indices: range) -> _Sums:

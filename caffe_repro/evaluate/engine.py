@@ -17,7 +17,7 @@ from caffe_repro.evaluate.model import Model
 from caffe_repro.evaluate.padding import tolerates_padding
 from caffe_repro.evaluate.views import Pass, View
 from caffe_repro.fast.world import World
-from caffe_repro.net.memory import format_bytes, host_memory
+from caffe_repro.net.memory import format_bytes
 from caffe_repro.net.splitting import activation_bytes
 from caffe_repro.progress import Tracker, untracked
 
@@ -29,10 +29,11 @@ _WAITING_BYTES = 2**29
 
 @dataclass(frozen=True)
 class Tuning:
-    """None of this changes results beyond rounding."""
+    """How to run. None of this changes results beyond rounding."""
 
     batch_size: int | None = None  # in crops; a whole image counts by its area
     workers: int | None = None
+    allow_upscaling: bool = False
     pad: bool | None = None  # by default on a GPU, where few shapes matter more than a little waste
 
 
@@ -85,7 +86,7 @@ class _Batcher:
     def __init__(self, passes: Sequence[Pass], count: int, world: World, tuning: Tuning):
         self._device, self._tuning = world.device, tuning
         on_gpu = world.device.type == "cuda"
-        self._memory = torch.cuda.mem_get_info(world.device)[0] if on_gpu else host_memory() // world.local_size
+        self._memory = world.usable_memory()
         self._batch_bytes = min(_BATCH_BYTES["cuda" if on_gpu else "cpu"], self._memory // 3)
         self._bytes_per_pixel = {
             each.model: activation_bytes(each.model.net.plan, False, each.model.net.precision == "bf16")

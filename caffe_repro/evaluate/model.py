@@ -8,6 +8,7 @@ import torch
 from caffe_repro.data.augment import Augmenter
 from caffe_repro.data.imagenet import imagenet_class_names
 from caffe_repro.data.images import Color
+from caffe_repro.data.records import Records
 from caffe_repro.data.transform import Transform
 from caffe_repro.errors import CaffeReproError, StrPath, did_you_mean, some_of
 from caffe_repro.evaluate.convolutional import convolutional
@@ -22,6 +23,7 @@ from caffe_repro.net.plan import plan_net
 from caffe_repro.net.reading import read_graph
 from caffe_repro.net.recognition import is_released_vgg, vgg_config_of
 from caffe_repro.proto import schema
+from caffe_repro.proto.positions import MissingFileError
 from caffe_repro.proto.schema import Shape, format_shape
 from caffe_repro.proto.weights import read_weights
 from caffe_repro.vgg import paper
@@ -89,15 +91,25 @@ def load_model(
     precision: Precision = "fp32",
     preprocessing: Preprocessing = Preprocessing(),  # noqa: B008 - it is frozen
     blob: str | None = None,
+    data: Records | None = None,
 ) -> Model:
-    """Without `blob`, the model gives class posteriors. `net` may be a deploy net or a training net."""
+    """Without `blob`, the model gives class posteriors. `net` may be a deploy net or a training net.
+
+    A training net that leaves its input's shape to its data takes that of `data`, if its own is absent.
+    """
     whole = read_graph(net)
     if blob is not None and blob not in whole.blobs:
         raise CaffeReproError(f'the net has no blob "{blob}"', net, did_you_mean(blob, whole.blobs))
     graph = pruned(whole, [_class_scores(whole) if blob is None else whole.blobs[blob]])
     source, image = _image_input(graph)
     transform = transform_for(whole, source, preprocessing)
-    shape = plan_net(pruned(graph, [image])).shapes[image]
+    try:
+        shape = plan_net(pruned(graph, [image])).shapes[image]
+    except MissingFileError:
+        if data is None:
+            raise
+        height, width, channels = data.read(0, transform.color)[0].shape
+        shape = (1, channels, height, width)
     if len(shape) != 4 or shape[1] not in (1, 3):
         raise source.origin.error(f"its input is {format_shape(shape)}, which is not a batch of images")
     if len(transform.mean_pixel) not in (0, 1, shape[1]):

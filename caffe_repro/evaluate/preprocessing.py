@@ -1,5 +1,6 @@
 """How images are prepared for a net. It comes from the net's file or from the user, and is never guessed."""
 
+import logging
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -12,10 +13,12 @@ from caffe_repro.proto import schema
 from caffe_repro.proto.positions import Origin
 from caffe_repro.vgg import paper
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Preprocessing:
-    """The user's choice, which replaces the mean and the scale that the file states."""
+    """The user's choice, for nets whose files do not settle it."""
 
     preset: Literal["vgg", "none"] | None = None
     mean: tuple[float, ...] | Path | None = None  # a pixel, or a mean file
@@ -28,8 +31,10 @@ class Preprocessing:
 
 def transform_for(graph: Graph, source: Node, chosen: Preprocessing) -> Transform:
     if graph.header.HasField("preprocess"):
-        stated = Transform.from_message(graph.header.preprocess, graph.origin.at("preprocess"))
-    elif source.type in ("Data", "ImageData"):
+        if chosen.is_given:  # in an ensemble, they may be meant for another member
+            log.warning("%s states its own preprocessing, so the options for it are not applied", graph.origin.path)
+        return Transform.from_message(graph.header.preprocess, graph.origin.at("preprocess"))
+    if source.type in ("Data", "ImageData"):
         options = schema.copy_of(source.definition.transform_param)
         if chosen.preset or chosen.mean is not None:
             options.ClearField("mean_file")  # it need not exist if it is replaced

@@ -71,6 +71,8 @@ def score(
     records: Records, passes: Sequence[Pass], world: World, tuning: Tuning, track: Tracker = untracked
 ) -> tuple[list[Floats], list[int]]:
     """`run_passes`, as arrays that are known to be finite."""
+    largest = max(each.scale if isinstance(each.scale, int) else 0 for each in passes)
+    check_scale(records, largest, tuning.allow_upscaling)
     results, labels = run_passes(records, passes, world, tuning, track)
     for result in results:
         if len(bad := (~result.isfinite()).reshape(len(result), -1).any(1).nonzero()):
@@ -85,10 +87,8 @@ def evaluate(
     passes: Sequence[Pass],
     world: World,
     tuning: Tuning = Tuning(),  # noqa: B008 - it is frozen
-    allow_upscaling: bool = False,
     track: Tracker = untracked,
 ) -> Evaluation:
-    check_scale(records, max(each.scale if isinstance(each.scale, int) else 0 for each in passes), allow_upscaling)
     to_class = label_map(records, list(dict.fromkeys(each.model for each in passes)))
     for index in range(0, len(records), max(1, len(records) // 100)):
         to_class(index, records.label(index))  # a fault in the labels should not wait for the end
@@ -113,10 +113,10 @@ def shared_class_names(models: Sequence[Model]) -> tuple[str, ...]:
 def label_map(records: Records, models: Sequence[Model]) -> LabelMap:
     names, classes = shared_class_names(models), models[0].output_shape[0]
     # Folders are numbered by their order, which is the model's only if they are all there.
-    if not names and 0 < len(records.class_names) < classes and not isinstance(records, Database):
+    if not names and 0 < len(records.class_names) < classes:
         if classes != paper.CLASSES or not all(map(is_synset, records.class_names)):
             raise CaffeReproError(
-                f"the model does not say which of its {classes} classes these {len(records.class_names)} folders are",
+                f"the model does not say which of its {classes} classes these {len(records.class_names)} are",
                 records.path,
                 hint="give --labels FILE, with the model's class names, one per line",
             )

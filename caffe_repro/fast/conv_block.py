@@ -45,6 +45,7 @@ class ConvBlock:
         x, weight = _channels_last(x), _channels_last(weight)
         # cuDNN's fused kernels are made for tensor cores, which take channels eight at a time.
         fits_cudnn = x.is_cuda and x.dtype == torch.bfloat16 and not (weight.shape[0] % 8 or weight.shape[1] % 8)
+        fits_cudnn &= x[:, 0].numel() * max(weight.shape[:2]) < 2**31  # only conv2d splits a batch beyond that
         if self.relu and self.groups == 1 and fits_cudnn and torch.backends.cudnn.enabled:
             return torch.cudnn_convolution_relu(x, weight, bias, *self._settings, 1)
         y = F.conv2d(x, weight, bias, *self._settings, self.groups)

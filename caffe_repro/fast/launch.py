@@ -49,6 +49,8 @@ def launch(count: int | None, device_name: str | None, work: Callable[[], object
                 raise errors.get() from None
             if isinstance(failure, mp.ProcessExitedException):
                 raise CaffeReproError(str(failure)) from None
+            if "out of memory" in str(failure):
+                raise MemoryError from None
             raise
 
 
@@ -60,4 +62,7 @@ def _run_rank(rank: int, count: int, rendezvous: str, work: Callable[[], object]
         work()
     except CaffeReproError as error:
         errors.put(error)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt as interrupt:  # torch would take it for success
+        errors.put(interrupt)
         raise SystemExit(1) from None

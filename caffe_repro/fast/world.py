@@ -1,5 +1,6 @@
 """The processes of one run, and what they tell each other. With one process, all of it is free."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ from torch import Tensor
 from caffe_repro.data.parallel import usable_cores
 from caffe_repro.errors import CaffeReproError
 from caffe_repro.fast.precision import choose_device
+from caffe_repro.net.memory import host_memory
 
 Result = TypeVar("Result")
 
@@ -37,6 +39,14 @@ class World:
     @property
     def cores(self) -> int:
         return max(1, usable_cores() // self.local_size)
+
+    def usable_memory(self) -> int:
+        if self.device.type != "cuda":
+            return host_memory() // self.local_size
+        # What an earlier run in this process left behind would count as used.
+        gc.collect()
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
 
     def describe(self) -> str:
         device = self.device

@@ -169,9 +169,12 @@ class ImageData(ImageSource):
     def open_records(self) -> "Records":
         from caffe_repro.data.image_files import ImageFiles
         from caffe_repro.data.list_file import parse_list
+        from caffe_repro.data.opening import open_records
         from caffe_repro.files import read_text
 
         path = self.node.origin.at("image_data_param").at("source").find(self.options.source, "list file")
+        if path.is_dir():  # given in place of the list, as by --train-data
+            return open_records(path)
         # root_folder is a prefix, not a folder: it may end in the middle of a file's name.
         entries = [e._replace(name=self.options.root_folder + e.name) for e in parse_list(read_text(path), path)]
         roots = (Path(), self.node.origin.path.parent, path.parent)
@@ -189,7 +192,9 @@ class ImageData(ImageSource):
 
         most = self.options.rand_skip
         skip = derived_seed(setup.seed, most) % most if most else 0
-        return ImageFeed(self.records, self.transform, setup, self.node.phase == "TRAIN", self.options.shuffle, skip)
+        training = self.node.phase == "TRAIN"
+        shuffle = self.options.shuffle or (training and self.records.path.is_dir())
+        return ImageFeed(self.records, self.transform, setup, training, shuffle, skip)
 
     def _image_shape(self) -> Shape:
         crop, warp = self.node.definition.transform_param.crop_size, self._warp

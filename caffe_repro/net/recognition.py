@@ -3,7 +3,8 @@
 import re
 
 from caffe_repro.graph.ir import Graph
-from caffe_repro.vgg.configs import ALL_CONFIGS, LRN, Block
+from caffe_repro.vgg import paper
+from caffe_repro.vgg.configs import ALL_CONFIGS, FC_WIDTH, LRN, Block
 
 _RELEASED_NAME = re.compile(r"VGG_ILSVRC_(16|19)_layers?")
 _BETWEEN_WEIGHTS = {"Bias", "ReLU", "Dropout", "Softmax", "SoftmaxWithLoss", "Accuracy"}
@@ -30,4 +31,9 @@ def vgg_config_of(graph: Graph) -> str | None:
 
 def is_released_vgg(graph: Graph) -> bool:
     """The authors' own deploy files, whose preprocessing is known although they do not state it."""
-    return bool(_RELEASED_NAME.fullmatch(graph.name)) and vgg_config_of(graph) in ("D", "E")
+    widths = {node.name: node.definition.inner_product_param.num_output for node in graph.nodes}
+    has_their_classifier = (widths.get("fc7"), widths.get("fc8")) == (
+        FC_WIDTH,
+        paper.CLASSES,
+    )  # fine-tuned nets keep the name
+    return bool(_RELEASED_NAME.fullmatch(graph.name)) and has_their_classifier and vgg_config_of(graph) in ("D", "E")

@@ -1,8 +1,6 @@
 """Snapshots for a script's solver, which holds no lock between them and expects each file as soon as it asks."""
 
-import logging
 from collections.abc import Sequence
-from itertools import count
 from pathlib import Path
 
 from torch import Tensor
@@ -12,8 +10,6 @@ from caffe_repro.net.module import Net
 from caffe_repro.proto.schema import Message
 from caffe_repro.solver.snapshot_files import SnapshotFiles
 from caffe_repro.solver.snapshot_writer import SnapshotWriter
-
-log = logging.getLogger(__name__)
 
 
 class ScriptWriter(SnapshotWriter):
@@ -27,18 +23,10 @@ class ScriptWriter(SnapshotWriter):
         paths = self.files.paths(header.iter)
         with self.files.claimed(), os_errors("write snapshots here", self.files.folder):
             if others := [path for path in paths if path.exists() and _identity(path) not in self._own]:
-                self._move_aside(others)
+                self.files.move_aside(others, "is another run's snapshot")
             super().start(header, history, with_diffs)
             self.finished(wait=True)
             self._own.update(map(_identity, paths))
-
-    def _move_aside(self, paths: Sequence[Path]) -> None:
-        folders = (self.files.folder / f"{self.files.stem}_replaced_{number}" for number in count(1))
-        folder = next(folder for folder in folders if not any((folder / path.name).exists() for path in paths))
-        folder.mkdir(exist_ok=True)
-        for path in paths:
-            path.replace(folder / path.name)
-        log.warning("%s is another run's snapshot, so it has been moved to %s", paths[0], folder)
 
 
 def _identity(path: Path) -> tuple[Path, int, int]:

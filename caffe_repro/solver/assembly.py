@@ -9,6 +9,7 @@ from functools import partial
 import torch
 
 from caffe_repro.data.feed import FeedSetup
+from caffe_repro.data.image_feed import ImageFeed
 from caffe_repro.errors import CaffeReproError
 from caffe_repro.fast.module import FastNet
 from caffe_repro.fast.precision import Precision, choose_precision, wished_precision
@@ -88,12 +89,16 @@ def open_solver(job: Job, world: World) -> Iterator[Solver]:
 
         tests = []
         for index, test_plan in enumerate(test_plans):
-            test_net = build(test_plan, _own_weights(test_plan, net, start), shared_params(net, test_plan))
+            shared = shared_params(net, test_plan)
+            test_net = build(test_plan, _own_weights(test_plan, net, start), shared)
             test_streams = stack.enter_context(closing(Streams(test_plan, replace(setup, class_names=class_names))))
+            if not class_names:
+                _check_classes_line_up(streams, test_streams)
+            world.copy_from_leader([t for i, t in enumerate(test_net.param_list) if i not in shared])
             batches = None if settings.test_each_epoch else settings.test_iter[index]
             tests.append(ValidationPass(test_net, test_streams, batches, world, budget))
 
-        writer = SnapshotWriter(job.snapshots, net, options.keep, start.superseded)
+        writer = SnapshotWriter(job.snapshots, net, options.keep, start.superseded, start.abandoned)
         training = TrainingPass(net, streams, world, budget)
         solver = Solver(settings, training, tests, updater, writer, world, state.run.seed, state.run.run_id)
         if is_resumed:
@@ -113,6 +118,19 @@ def _check_trainable(plan: Plan, test_plans: list[Plan]) -> None:
             )
     if not plan.loss_weights:
         raise plan.graph.origin.error("the train net has no loss layer")
+
+
+def _check_classes_line_up(training: Streams, test: Streams) -> None:
+    """Folders are numbered by their order, which is that of unnamed labels only if they are all there."""
+    for seen, named in zip(training.feeds, test.feeds, strict=False):
+        if isinstance(seen, ImageFeed) and isinstance(named, ImageFeed) and named.class_names:
+            highest = max(seen.records.sampled_labels())
+            if highest >= len(named.class_names):
+                raise CaffeReproError(
+                    f"it has {len(named.class_names)} classes, but training has a label {highest} and no names",
+                    named.records.path,
+                    hint="give both as folders of classes, or both with numbered labels",
+                )
 
 
 def _check_disk(job: Job, plan: Plan, done: int) -> None:

@@ -3,10 +3,8 @@
 import logging
 import math
 
-import torch
-
 from caffe_repro.fast.world import World
-from caffe_repro.net.memory import FLOAT_BYTES, format_bytes, host_memory, too_large
+from caffe_repro.net.memory import FLOAT_BYTES, format_bytes, too_large
 from caffe_repro.net.plan import Plan
 from caffe_repro.net.splitting import activation_bytes, inseparable_layer
 
@@ -20,9 +18,7 @@ class MemoryBudget:
     def __init__(self, train: Plan, accumulators: int, world: World, limit: int | None, reduced_precision: bool):
         on_gpu = world.device.type == "cuda"
         self._reduced_precision = reduced_precision
-        self._total = limit or (
-            torch.cuda.mem_get_info(world.device)[0] if on_gpu else host_memory() // world.local_size
-        )
+        self._total = limit or world.usable_memory()
         # Weights and history, a snapshot's copy of both, and two sets of gradients while pieces add up.
         self._fixed = train.param_count * FLOAT_BYTES * (2 * (1 + accumulators) + 2)
         if self._fixed > self._total:

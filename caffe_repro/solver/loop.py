@@ -1,5 +1,6 @@
 """Caffe's solver loop."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Sequence
@@ -22,7 +23,9 @@ from caffe_repro.solver.snapshot_writer import SnapshotWriter
 from caffe_repro.solver.streams import Streams
 from caffe_repro.solver.training_pass import Outputs, TrainingPass
 from caffe_repro.solver.updates import Updater
-from caffe_repro.solver.validation_pass import ValidationPass
+from caffe_repro.solver.validation_pass import Scores, ValidationPass
+
+log = logging.getLogger(__name__)
 
 _GPU_ITERATIONS_BETWEEN_SYNCS = 20
 
@@ -67,14 +70,22 @@ class Solver:
 
     def step(self, iterations: int) -> None:
         """Tests, displays and snapshots when they are due."""
-        settings, last = self.settings, self.iteration + iterations - 1
+        settings, first, last = self.settings, self.iteration, self.iteration + iterations - 1
         while self.iteration <= last and not self._at_last_plateau:
-            if self._is_test_due():
-                self._test()
-            if self._stopping or self._at_last_plateau:
-                return
-            self.training.net.zero_grad()
-            outputs = self._run_pass()
+            try:
+                if self._is_test_due():
+                    self._test()
+                if self._stopping or self._at_last_plateau:
+                    return
+                self.training.net.zero_grad()
+                outputs = self._run_pass()
+            except Exception:
+                # Such as one bad image. The weights are as the last update left them, and may be days of work.
+                if self.iteration > first and self._saved_at != self.iteration:
+                    self.snapshot()
+                    self.wait_for_snapshot()
+                    log.warning("the run is saved at iteration %d; mend the fault below, and resume", self.iteration)
+                raise
             rate = self.next_rate()
             saving = bool(settings.snapshot) and (self.iteration + 1) % settings.snapshot == 0
             if saving or self.iteration == last or self._is_sync_due():
@@ -157,19 +168,22 @@ class Solver:
         return self._is_due(self.settings.test_interval)
 
     def _test(self, is_closing: bool = False) -> None:
-        """A stop in the middle undoes the whole round, so that a resumed run repeats it exactly."""
+        """A round counts only once it is whole, so that a run that stops in the middle repeats it exactly."""
         positions = [list(test.streams.positions) for test in self.tests]
-        results = []
-        for index, test in enumerate(self.tests):
-            self._tell(events.Testing(self.iteration, index))
-            self._reseed(index + 1)
-            if (scores := test.run(lambda: self.requests.stop)) is None:
-                self._stopping = True
+        results: list[Scores] = []
+        try:
+            for index, test in enumerate(self.tests):
+                self._tell(events.Testing(self.iteration, index))
+                self._reseed(index + 1)
+                if (scores := test.run(lambda: self.requests.stop)) is None:
+                    self._stopping = True
+                    return
+                results.append(scores)
+                self._tell(events.Tested(self.iteration, index, self._epoch(), scores.loss, scores.outputs))
+        finally:
+            if len(results) < len(self.tests):
                 for undone, before in zip(self.tests, positions, strict=True):
                     undone.streams.positions = before
-                return
-            results.append(scores)
-            self._tell(events.Tested(self.iteration, index, self._epoch(), scores.loss, scores.outputs))
         if (plateau := self.schedule.plateau) and not is_closing:
             first = results[0]
             # Whole epochs when tests follow them: a batch that straddles two must not cost an epoch of patience.

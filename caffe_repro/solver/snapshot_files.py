@@ -1,6 +1,7 @@
 """The snapshots under one prefix: their names, their safety, and finding the one to resume."""
 
 import glob
+import itertools
 import logging
 import re
 import shutil
@@ -118,6 +119,14 @@ class SnapshotFiles:
             if run_id is None or owner != run_id:
                 others += files
         return others
+
+    def move_aside(self, paths: Sequence[Path], reason: str) -> None:
+        folders = (self.folder / f"{self.stem}_replaced_{number}" for number in itertools.count(1))
+        folder = next(folder for folder in folders if not any((folder / path.name).exists() for path in paths))
+        folder.mkdir(exist_ok=True)
+        for path in paths:
+            path.replace(folder / path.name)
+        log.warning("%s %s, so it has been moved to %s", some_of(paths, 2), reason, folder)
 
     @contextmanager
     def claimed(self) -> Iterator[None]:

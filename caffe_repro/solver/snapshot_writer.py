@@ -21,9 +21,17 @@ from caffe_repro.solver.snapshot_files import SnapshotFiles, checksum
 
 
 class SnapshotWriter:
-    def __init__(self, files: SnapshotFiles, net: Net, keep: int | None = None, superseded: Sequence[Path] = ()):
-        """`superseded` files are deleted once there is a new snapshot to take their place."""
-        self.files, self._net, self._keep, self._superseded = files, net, keep, set(superseded)
+    def __init__(
+        self,
+        files: SnapshotFiles,
+        net: Net,
+        keep: int | None = None,
+        superseded: Sequence[Path] = (),
+        abandoned: Sequence[Path] = (),
+    ):
+        """Once there is a new snapshot, `superseded` files are deleted and `abandoned` ones are moved aside."""
+        self.files, self._net, self._keep = files, net, keep
+        self._superseded, self._abandoned = set(superseded), abandoned
         self._thread = ThreadPoolExecutor(1, "snapshot")
         self._pending: Future[Saved] | None = None
 
@@ -59,6 +67,9 @@ class SnapshotWriter:
             save_weights(staging / weights_path.name, self._net.plan, values, self._net.class_names, diffs)
             write_state(staging / state_path.name, StoredState(header, history))
             with os_errors("write", state_path):
+                if self._abandoned:
+                    self.files.move_aside(self._abandoned, "came after the snapshot that was resumed")
+                    self._abandoned = ()
                 for path in (weights_path, state_path):  # the state goes last: it marks the snapshot as whole
                     (staging / path.name).replace(path)
         except CaffeReproError as error:

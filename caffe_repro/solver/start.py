@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,7 +29,8 @@ class Start:
     match: Match
     history: list[Floats]
     weight_files: list[Weights]  # test nets take their own extra layers from these
-    superseded: list[Path]
+    superseded: list[Path]  # other runs' snapshots, which the user has said to replace
+    abandoned: Sequence[Path] = ()  # this run's later ones, which a later --resume must not jump to
 
 
 def choose_start(job: Job, plan: Plan) -> Start:
@@ -43,7 +45,9 @@ def choose_start(job: Job, plan: Plan) -> Start:
     if snapshot:
         check_history(job, plan, snapshot)
         log.info("Resuming from %s", snapshot.path)
-        return Start(state, True, snapshot.weights, list(snapshot.state.history), [], superseded)
+        later = (path for number, paths in job.snapshots.existing().items() if number > state.iter for path in paths)
+        abandoned = [path for path in later if path not in superseded]
+        return Start(state, True, snapshot.weights, list(snapshot.state.history), [], superseded, abandoned)
 
     files, match = _initial_weights(job, plan)
     if files:

@@ -62,6 +62,9 @@ class Streams:
             for top, tensor in zip(source.node.tops, batch(), strict=False)  # a net may leave out the labels
         }
 
+    def advance(self, counts: Iterable[int]) -> None:
+        self.positions = [position + count for position, count in zip(self.positions, counts, strict=True)]
+
     def close(self) -> None:
         for feed in self.feeds:
             feed.close()

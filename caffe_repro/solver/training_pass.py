@@ -72,7 +72,7 @@ class TrainingPass:
                 results.append((piece.weight, outputs))
                 if piece.ends_pass:
                     break
-            self.streams.positions = [sum(pair) for pair in zip(self.streams.positions, self.batch_sizes, strict=True)]
+        self.streams.advance(passes * batch for batch in self.batch_sizes)
         return losses[0] if len(losses) == 1 else torch.stack(losses).sum() / passes, merged(results)
 
     def restart(self) -> None:

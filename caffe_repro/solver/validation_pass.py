@@ -115,8 +115,7 @@ class ValidationPass:
         if any(all_cancelled):
             return None
         if self._batches:  # as in Caffe, the next test goes on from here
-            steps = (self._batches * source.batch_size for source in self.streams.sources)
-            self.streams.positions = [sum(pair) for pair in zip(self.streams.positions, steps, strict=True)]
+            self.streams.advance(self._batches * source.batch_size for source in self.streams.sources)
         means = {name: torch.stack([part[name] for part in all_sums if part]).sum(0).tolist() for name in all_sums[0]}
         total_counts = torch.stack(counts).sum(0)
         return Scores(

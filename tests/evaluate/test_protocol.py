@@ -15,6 +15,9 @@ from caffe_repro.evaluate.error_rates import ErrorRate, error_rate
 from caffe_repro.evaluate.model import load_model
 from caffe_repro.evaluate.views import Pass
 from caffe_repro.fast.world import World
+from caffe_repro.net.reading import read_graph
+from caffe_repro.net.recognition import is_released_vgg
+from caffe_repro.proto.prototxt import parse_net
 from caffe_repro.vgg.paper import MEAN_PIXEL
 from tests.support.images import write_tree
 from tests.support.oracle import relative_error
@@ -141,6 +144,7 @@ def test_errors_and_their_intervals(posteriors, cli):
 
 def test_preprocessing_is_never_guessed(posteriors, cli):
     expected = posteriors("--scales", 70)
+    assert np.array_equal(posteriors("--scales", 70, "--preprocess", "none"), expected)
     Path(C[0]).write_text(re.sub("#@.*", "", Path(C[0]).read_text()))
     assert "--preprocess vgg" in cli("evaluate", *C, "--data", "list.txt", code=1).err
     assert np.array_equal(posteriors("--scales", 70, "--preprocess", "vgg"), expected)
@@ -148,8 +152,16 @@ def test_preprocessing_is_never_guessed(posteriors, cli):
     assert not np.allclose(posteriors("--scales", 70, "--preprocess", "none"), expected)
 
 
-def test_some_of_an_unnamed_models_classes_need_names(cli):
-    run = ("evaluate", *C, "--data", write_tree(Path("tree"), per_class=1, classes=("c", "h")), "--json")
+def test_only_the_authors_own_classifier_is_recognised(shared):
+    released = (shared / "corpus/nets/vgg16.prototxt").read_text()
+    tuned = released.replace("num_output: 1000", "num_output: 2")
+    assert [is_released_vgg(read_graph(parse_net(text))) for text in (released, tuned)] == [True, False]
+
+
+@pytest.mark.parametrize("data", ["tree", "db"])
+def test_some_of_an_unnamed_models_classes_need_names(cli, data):
+    cli("make-lmdb", write_tree(Path("tree"), per_class=1, classes=("c", "h")), "db")
+    run = ("evaluate", *C, "--data", data, "--json")
     assert "--labels FILE" in cli(*run, code=1).err
     Path("names.txt").write_text("\n".join("abcdefgh"))
     assert json.loads(cli(*run, "--labels", "names.txt").out)["images"] == 2

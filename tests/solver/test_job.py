@@ -4,6 +4,7 @@ import json
 import re
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 
@@ -11,7 +12,7 @@ from caffe_repro import load_net
 from caffe_repro.proto.prototxt import read_solver
 from caffe_repro.proto.weights import read_weights
 from caffe_repro.solver.settings import check_settings
-from tests.support.images import write_tree
+from tests.support.images import CLASSES, write_tree
 from tests.support.oracle import relative_error
 from tests.support.training import weights_in, write_net, write_solver
 
@@ -186,3 +187,23 @@ def test_a_python_layer_needs_permission(train):
     write_net(extra=f'layer {{ name: "py" type: "Python" bottom: "pool1" top: "half" {options} }}')
     assert "--allow-python" in train(code=1).err
     assert "Saved" in train("--allow-python").err
+
+
+def test_some_named_classes_cannot_validate_unnamed_labels(train):
+    Path("list.txt").write_text("".join(f"train/{name}/000.png {label}\n" for label, name in enumerate(CLASSES)))
+    write_solver(test_iter=1, test_interval=1, max_iter=1)
+    some = write_tree(Path("some"), classes=CLASSES[1:])
+    assert "has a label 3 and no names" in train("--train-data", "list.txt", "--val-data", some, code=1).err
+    train("--train-data", "list.txt")
+
+
+@pytest.mark.parametrize("source", ['"Data" data_param {', '"ImageData" image_data_param { is_color: false'])
+def test_a_grey_tree_trains_and_evaluates_a_net_whose_own_data_is_absent(train, cli, source):
+    for path in Path("train").rglob("*.png"):
+        cv2.imwrite(str(path), cv2.imread(str(path), cv2.IMREAD_GRAYSCALE))
+    net = Path("net.prototxt").read_text()
+    data = f'layer {{ name: "data" top: "data" top: "label" type: {source} source: "absent" batch_size: 4 }} }}'
+    Path("net.prototxt").write_text(data + net[net.index('layer {\n  name: "conv1"') :])
+    train("--train-data", "train", "--max-iter", 1)
+    assert read_weights("run_iter_1.caffemodel").layers[1].blobs[0].values.shape == (3, 1, 3, 3)
+    assert '"images": 40' in cli("evaluate", "net.prototxt", "run_iter_1.caffemodel", "--data", "train", "--json").out

@@ -3,6 +3,8 @@ import os
 import random
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -11,7 +13,7 @@ import pytest
 
 from caffe_repro.proto.solver_state import read_state
 from caffe_repro.solver.snapshot_files import SnapshotFiles
-from tests.support.processes import limit_file_size, start_command
+from tests.support.processes import CAFFE_REPRO, limit_file_size, start_command
 from tests.support.training import DROPOUT, weights_in, write_net, write_solver
 
 PLATEAU = "#@ plateau { patience_epochs: 2 max_drops: 2 } test_each_epoch: true"
@@ -214,3 +216,35 @@ def test_snapshot_diff_holds_the_last_step(train, caffe):
     """)["diffs"]
     history = np.concatenate([blob.ravel() for blob in read_state(Path("run_iter_3.solverstate")).history])
     assert np.array_equal(np.float32(diffs), history)
+
+
+def test_a_bad_image_in_mid_run_loses_nothing(train):
+    options = ("--train-data", "train", "--batch-size", 1, "--max-iter", 30)
+    write_solver(iter_size=2)
+    train(*options, "--out", "whole")
+    good = Path("train/dog/007.png").read_bytes()
+    Path("train/dog/007.png").write_bytes(good[:-40])
+    assert "cut short" in train(*options, code=1).err
+    Path("train/dog/007.png").write_bytes(good)
+    assert "Resuming from run_iter_" in train(*options, "--resume").err
+    assert np.array_equal(weights_in("run_iter_30.caffemodel"), weights_in("whole/run_iter_30.caffemodel"))
+
+
+def test_ctrl_c_saves_even_though_it_killed_the_logs_reader():
+    write_solver(max_iter=10**6, display=1)
+    process = subprocess.Popen(
+        [sys.executable, *CAFFE_REPRO, "train", "-solver", "solver.prototxt"], stderr=subprocess.PIPE
+    )
+    assert any(b"Iteration 3" in line for line in process.stderr)
+    process.stderr.close()
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 0
+    assert len(names()) == 2
+
+
+def test_going_back_to_an_earlier_snapshot_sets_the_later_ones_aside(train):
+    write_solver(snapshot=4, max_iter=16)
+    train()
+    train("--resume", "run_iter_4.solverstate", "--lr", 1e-4, "--max-iter", 10)
+    assert list(SnapshotFiles("run_replaced_1/run").existing()) == [8, 12, 16]
+    assert "Resuming from run_iter_10.solverstate" in train("--resume").err

@@ -46,7 +46,7 @@ def classify(
 
     records = scoring.loose_images(images)
     chosen = scoring.preprocessing(preprocess, mean, input_scale)
-    with scoring.loaded([net, weights], chosen, device, precision, allow_python, labels) as ((model,), world):
+    with scoring.loaded([net, weights], records, chosen, device, precision, allow_python, labels) as ((model,), world):
         passes = protocol.plan_passes([model], records, method, [scoring.scale_list(scales)] if scales else [])
         log.info("Method: %s", protocol.describe(passes))
         (posteriors,), _ = protocol.score(records, passes, world, Tuning(), console.track)

@@ -49,11 +49,11 @@ def evaluate(
     chosen = scoring.preprocessing(preprocess, mean, input_scale)
     scale_lists = [scoring.scale_list(text) for text in scales or ()]
     console.check_writable(scores, html)
-    with scoring.loaded(files, chosen, device, precision, allow_python, labels) as (models, world):
-        records = open_records(data, root)
+    records = open_records(data, root)
+    with scoring.loaded(files, records, chosen, device, precision, allow_python, labels) as (models, world):
         passes = protocol.plan_passes(models, records, method, scale_lists)
         log.info("%s images: %s", f"{len(records):,}", protocol.describe(passes))
-        result = protocol.evaluate(records, passes, world, Tuning(batch_size, workers), allow_upscaling, console.track)
+        result = protocol.evaluate(records, passes, world, Tuning(batch_size, workers, allow_upscaling), console.track)
     if world.is_leader:
         console.report(*evaluation_report(str(data), passes, result), json, markdown, html)
         if scores:

@@ -36,6 +36,7 @@ def features(
     precision: options.Precision = None,
     batch_size: options.CropsPerBatch = None,
     workers: options.Workers = None,
+    allow_upscaling: options.AllowUpscaling = False,
     allow_python: options.AllowPython = False,
 ) -> None:
     """Write a blob's values for each image.
@@ -53,8 +54,11 @@ def features(
     records = open_records(data, root) if data else scoring.loose_images(images or ())
     chosen, sides = scoring.preprocessing(preprocess, mean, input_scale), scoring.scale_list(scales) if scales else ()
     console.check_writable(out)
-    with scoring.loaded([net, weights], chosen, device, precision, allow_python, blob=blob) as ((model,), world):
-        tuning = Tuning(batch_size, workers)
+    with scoring.loaded([net, weights], records, chosen, device, precision, allow_python, blob=blob) as (
+        (model,),
+        world,
+    ):
+        tuning = Tuning(batch_size, workers, allow_upscaling)
         if descriptor or concatenate:
             rows = descriptors(records, model, world, tuning, sides, concatenate, console.track)
         else:

@@ -128,7 +128,7 @@ def _score(study: Study, stage: Stage, options: TrainOptions, world: World, trac
     model = load_model(study.stage_folder(stage) / deploy, study.final_weights(stage), world.device, precision)
     passes = [Pass(model, scoring.method, scoring.scale, target) for target, scoring in enumerate(missing)]
     records = open_records(study.design.val_data)
-    result = evaluate(records, passes, world, Tuning(workers=options.workers), options.allow_upscaling, track)
+    result = evaluate(records, passes, world, Tuning(None, options.workers, options.allow_upscaling), track)
 
     def save() -> None:
         write_array(study.labels_file, result.labels)
