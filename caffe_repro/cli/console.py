@@ -49,11 +49,9 @@ class _Unfailing(io.FileIO):
 
 
 def log_to_stderr() -> None:
-    if sys.stderr and sys.stderr is sys.__stderr__:
-        raw = _Unfailing(sys.stderr.fileno(), "w", closefd=False)
-        sys.stderr = io.TextIOWrapper(
-            io.BufferedWriter(raw), sys.stderr.encoding, "backslashreplace", line_buffering=True
-        )
+    if sys.__stderr__ and sys.stderr is sys.__stderr__:
+        raw = io.BufferedWriter(_Unfailing(sys.__stderr__.fileno(), "w", closefd=False))
+        sys.stderr = io.TextIOWrapper(raw, sys.__stderr__.encoding, "backslashreplace", line_buffering=True)
     logger = logging.getLogger("caffe_repro")
     logger.handlers, logger.propagate = [_Handler()], False
     is_follower = int(os.environ.get("WORLD_SIZE", 1)) > 1 and os.environ.get("RANK", "0") != "0"

@@ -145,6 +145,7 @@ def test_extension_lines_are_fields_and_other_comments_are_not(lines):
     assert solver.definition.stepvalue == [value for mark, value in lines if mark.strip() in ("", "#@")]
 
 
+@pytest.mark.filterwarnings("ignore:.*invalid escape sequence")
 @given(st.integers(0, len(NET)), st.integers(0, 12), st.text('{}[]<>":#@\\ \n-.,0x\0é', max_size=4))
 def test_any_damage_gives_a_net_or_one_clear_error(start, length, inserted):
     try:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from caffe_repro.proto.weights import read_weights
+from caffe_repro.vgg.results import ROWS
 from caffe_repro.workflows.study.claims import CLAIMS, judge
 from tests.support.images import write_tree
 from tests.support.processes import start_command
@@ -82,5 +83,12 @@ def test_verdicts(mended, spoilt, depth, lrn):
     baseline = np.arange(200) < 100
     changed = (np.arange(200) >= mended) & (np.arange(200) < 100 + spoilt)
     for claim, verdict in zip(CLAIMS[:2], (depth, lrn), strict=True):
-        misses = {row: found for pair in claim.pairs for row, found in zip(pair, (changed, baseline), strict=True)}
+        misses = {row: found for pair in claim.tests[0] for row, found in zip(pair, (changed, baseline), strict=True)}
         assert judge(claim, misses).verdict == verdict
+
+
+def test_two_methods_must_beat_the_better_one_to_complement_each_other():
+    wrong = {"dense": 70, "multi-crop": 50, "both": 51}
+    misses = {row: np.arange(100) < wrong[row.protocol] for row in ROWS if row.table == "5"}
+    finding = judge(CLAIMS[3], misses)
+    assert (finding.verdict, finding.gain) == ("did not hold", pytest.approx(-0.01))

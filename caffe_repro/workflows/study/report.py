@@ -16,6 +16,10 @@ from caffe_repro.workflows.study.design import Design, Study
 Misses = dict[int, NDArray[np.bool_]]  # by k
 
 _STATUS: dict[str, Status] = {"held": "good", "did not hold": "bad", "not run": "muted"}
+_SMALL_CROPS = (
+    "A small crop handicaps dense evaluation. Its positions stay 32 pixels apart, and the last one may lie mostly "
+    "outside the image."
+)
 
 
 def study_report(study: Study) -> tuple[Document, dict[str, Any]]:
@@ -40,6 +44,8 @@ def study_report(study: Study) -> tuple[Document, dict[str, Any]]:
             "A gain that is positive but within its interval is inconclusive."
         )
     )
+    if design.crop < paper.CROP:
+        blocks.append(Paragraph(_SMALL_CROPS))
     for table, title in TITLES.items():
         blocks += [Heading(title), _table(design, [row for row in ROWS if row.table == table], results)]
     context = [(name, *map(_figure, errors)) for name, errors in TABLE_7.items()]
