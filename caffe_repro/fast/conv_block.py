@@ -24,7 +24,7 @@ class ConvBlock:
     filters: winograd.FilterCache = field(default_factory=winograd.FilterCache)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if unfolded.suits(weight, self.geometry, self.groups):
+        if not self.uses_winograd(x, weight) and unfolded.suits(x, weight, self.geometry, self.groups):
             y = unfolded.unfolded_convolution(x, weight, bias, self.geometry)
             return self._pooled(y.relu() if self.relu else y)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias)):
