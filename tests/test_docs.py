@@ -20,7 +20,7 @@ def blocks(page, language):
 
 def commands(page):
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        words = shlex.split(line, comments=True)
+        words = shlex.split(re.split(r" \d?> ", line)[0], comments=True)
         if words[:1] in (["caffe-repro"], ["gen-prototxt"], ["train-from-prototxt"]):
             yield words[words[0] == "caffe-repro" :]
 

@@ -66,15 +66,12 @@ class ValidationPass:
         if judge := label_reader(net.plan, source):
             self._labels = source.node.tops[1].name, judge.classes(net.plan.shapes[judge.node.bottoms[0]])
         if self._samples % records:
-            difference = abs(self._samples - records) if self._samples < 2 * records else self._samples % records
+            rounds, rest = divmod(self._samples, records)
+            fault = f"{rest} are counted {'twice' if rounds == 1 else 'once more than the others'}"
             log.warning(
-                "each test scores %d x %d samples of %d records, so %d are %s; %s scores each record exactly once",
-                *(batches, source.batch_size, records, difference),
-                "left out"
-                if self._samples < records
-                else "counted twice"
-                if self._samples < 2 * records
-                else "overcounted",
+                "each test scores %d x %d samples of %d records, so %s; %s scores each record exactly once",
+                *(batches, source.batch_size, records),
+                fault if rounds else f"{records - rest} are left out",
                 remedy,
             )
 

@@ -11,7 +11,7 @@ from tests.support.fused import POOL, RELU, TOLERANCE, block, worst_error
 
 triton = pytest.importorskip("triton")
 
-CASES = [(RELU, (1, 3, 5, 7), 64), (RELU + POOL, (7, 8, 9, 6), 128), (RELU + POOL, (2, 64, 14, 15), 64)]
+CASES = [(RELU, (1, 3, 11, 7), 64), (RELU + POOL, (7, 8, 9, 6), 128), (RELU + POOL, (2, 64, 14, 15), 64)]
 
 INTERPRETED = """
 from unittest.mock import patch
