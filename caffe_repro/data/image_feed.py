@@ -11,7 +11,7 @@ from torch import Tensor
 from caffe_repro.data import images, sampling
 from caffe_repro.data.augment import Augmenter
 from caffe_repro.data.feed import Feed, FeedSetup, PendingBatch
-from caffe_repro.data.images import BadImageError
+from caffe_repro.data.images import BadImageError, Image
 from caffe_repro.data.records import LabelMap, Records
 from caffe_repro.data.sampling import Draws, Integers
 from caffe_repro.data.transform import Transform
@@ -25,6 +25,7 @@ _SAMPLES_PER_TASK = 16
 @dataclass(frozen=True)
 class _HostBatch:
     indices: Integers
+    model: int  # the record whose size all must have
     draws: Draws
     crops: Tensor
     offsets: Tensor
@@ -52,8 +53,7 @@ class ImageFeed(Feed):
                 records.path,
             )
         self._to_class = LabelMap(records, setup.classes, setup.class_names, setup.ignored_label)
-        with records.blaming(0):
-            self._first = transform.cut(records.read(0, transform.color)[0], None)[0]
+        self._first = self._centre_of(0)
         self._augment = Augmenter(transform, setup.device)
         self._pool = ThreadPoolExecutor(setup.workers, "loader")
         self._upload_stream = torch.cuda.Stream(setup.device) if setup.device.type == "cuda" else None
@@ -64,11 +64,16 @@ class ImageFeed(Feed):
     def request(self, numbers: range) -> PendingBatch:
         skipped = range(numbers.start + self._skip, numbers.stop + self._skip, numbers.step)
         count, pinned = len(numbers), self._upload_stream is not None
-        pixel_type = torch.uint8 if self._first.dtype == np.uint8 else torch.float32
+        indices = sampling.record_indices(skipped, len(self), self._shuffle_seed)
+        # As in Caffe, a batch of uncropped images takes its size from its own first record.
+        model = 0 if self._transform.crop or self._transform.warp else int(indices[0])
+        like = self._centre_of(model) if model else self._first
+        pixel_type = torch.uint8 if like.dtype == np.uint8 else torch.float32
         batch = _HostBatch(
-            sampling.record_indices(skipped, len(self), self._shuffle_seed),
+            indices,
+            model,
             sampling.draw(numbers, self._setup.seed),
-            torch.empty((count, *self._first.shape), dtype=pixel_type, pin_memory=pinned),
+            torch.empty((count, *like.shape), dtype=pixel_type, pin_memory=pinned),
             torch.empty((count, 2), dtype=torch.int64, pin_memory=pinned),
             torch.empty(count, pin_memory=pinned),
         )
@@ -87,23 +92,23 @@ class ImageFeed(Feed):
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
+    def _centre_of(self, index: int) -> Image:
+        with self.records.blaming(index):
+            return self._transform.cut(self.records.read(index, self._transform.color)[0], None)[0]
+
     def _fill(self, batch: _HostBatch, rows: range) -> None:
-        crops, offsets, labels, draws = (
-            batch.crops.numpy(),
-            batch.offsets.numpy(),
-            batch.labels.numpy(),
-            batch.draws,
-        )
+        crops, offsets, labels = (tensor.numpy() for tensor in (batch.crops, batch.offsets, batch.labels))
+        draws = batch.draws
         for row in rows:
             index = int(batch.indices[row])
             image, label = self.records.read(index, self._transform.color)
             with self.records.blaming(index):
                 chosen = (draws.side[row], draws.top[row], draws.left[row]) if self._training else None
                 crop, top, left = self._transform.cut(image, chosen)
-                if crop.shape != self._first.shape or crop.dtype != self._first.dtype:
+                if crop.shape != crops.shape[1:] or crop.dtype != crops.dtype:
                     raise BadImageError(
-                        f"it gives {images.describe_size(crop)} {crop.dtype}, but the first record gives "
-                        f"{images.describe_size(self._first)} {self._first.dtype}; "
+                        f"it gives {images.describe_size(crop)} {crop.dtype}, but record "
+                        f'"{self.records.name(batch.model)}" gives {images.describe_size(crops[0])} {crops.dtype}; '
                         "crop_size evens out sizes, and force_color channels"
                     )
             crops[row], offsets[row], labels[row] = crop, (top, left), self._to_class(index, label)

@@ -25,3 +25,10 @@ def pruned(graph: Graph, outputs: Sequence[Value]) -> Graph:
 def with_definition(graph: Graph, node: Node, definition: Message) -> Graph:
     """The same wiring, with one layer defined anew."""
     return replace(graph, nodes=tuple(replace(n, definition=definition) if n is node else n for n in graph.nodes))
+
+
+def without_idle_inputs(graph: Graph) -> Graph:
+    """Less the Input layers that nothing reads, such as an `input:` left over from a deploy file."""
+    idle = {node for node in graph.nodes if node.type == "Input" and not any(map(graph.readers.get, node.tops))}
+    outputs = tuple(output for output in graph.outputs if graph.producers[output] not in idle)
+    return replace(graph, nodes=tuple(node for node in graph.nodes if node not in idle), outputs=outputs)

@@ -1,5 +1,6 @@
 """The `Python` layer type. A net file must not run code by itself, so its module is imported only on request."""
 
+import logging
 import sys
 import traceback
 from collections.abc import Iterator, Sequence
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
     from caffe_repro.layers.host_blobs import Blob
     from caffe_repro.proto.blobs import Floats
 
+log = logging.getLogger(__name__)
+
 _allowed = ContextVar("python_layers_allowed", default=False)
 
 
@@ -39,6 +42,8 @@ class PythonLayer(Layer):
     """Drives a pycaffe layer class on the CPU, through setup, reshape, forward and backward."""
 
     instance: Any = None
+    _told_training: bool
+    _has_warned = False
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         if self.instance is None:
@@ -60,14 +65,30 @@ class PythonLayer(Layer):
         """From the bottoms and then the blobs, to the tops."""
         for blob, values in zip(self._operands, arrays, strict=True):
             blob.assign(values)
-        self.instance.phase = int(not self.training)
+        for bottom in self._bottoms:
+            bottom.diff[...] = 0  # not later: some losses write their gradient in forward
+        if self._told_training != self.training:  # not otherwise: many layers keep a `phase` of their own
+            self._tell_phase()
         self._call("reshape", self._bottoms, self._tops)
         self._call("forward", self._bottoms, self._tops)
+        self._warn_of_changed_bottoms(arrays)
         return [top.data.copy() for top in self._tops]
+
+    def _tell_phase(self) -> None:
+        self.instance.phase, self._told_training = int(not self.training), self.training
+
+    def _warn_of_changed_bottoms(self, arrays: Sequence["Floats"]) -> None:
+        for value, blob, given in zip(self.node.bottoms, self._bottoms, arrays, strict=False):
+            if not self._has_warned and blob not in self._tops and blob.data.tobytes() != given.tobytes():
+                self._has_warned = True
+                place = self.node.origin.location
+                log.warning(
+                    '%s changed its bottom "%s"; unlike in Caffe, other layers do not see that', place, value.name
+                )
 
     def backward_on_host(self, top_diffs: Sequence["Floats"], wanted: Sequence[bool]) -> list["Floats"]:
         """The diffs of the bottoms and then the blobs, for the latest forward pass."""
-        for blob in self._operands:
+        for blob in self.instance.blobs:
             blob.diff[...] = 0
         for top, diff in zip(self._tops, top_diffs, strict=True):
             top.diff[...] = diff
@@ -97,7 +118,7 @@ class PythonLayer(Layer):
         with self._blaming(f"loading {module}.{name}"), _as_under_pycaffe(self.node.origin.path.parent):
             self.instance = getattr(import_module(module), name)()
         self.instance.param_str, self.instance.blobs = self.options.param_str, BlobVec()
-        self.instance.phase = int(not self.training)
+        self._tell_phase()
         self._bottoms = BlobVec(Blob(*shape) for shape in bottoms)
         by_name = {value.name: blob for value, blob in zip(self.node.bottoms, self._bottoms, strict=True)}
         self._tops = BlobVec(by_name.get(top.name) or Blob(0) for top in self.node.tops)  # in place, one blob

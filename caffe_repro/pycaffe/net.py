@@ -32,7 +32,7 @@ class Net:
     """`Net(file, phase, level=0, stages=None, weights=None)`, or the older `Net(file, weights, phase)`."""
 
     def __init__(self, network_file: StrPath, *arguments: Any, **keywords: Any):
-        is_older_form = bool(arguments) and isinstance(arguments[0], str | os.PathLike)
+        is_older_form = bool(arguments) and isinstance(arguments[0], str | bytes | os.PathLike)
         names = ("weights", "phase") if is_older_form else ("phase", "level", "stages", "weights")
         given = dict(zip(names, arguments, strict=False)) | keywords
         phase, level, stages, weights = (given.pop(name, None) for name in ("phase", "level", "stages", "weights"))
@@ -41,8 +41,8 @@ class Net:
                 "Net takes (file, phase, level=0, stages=None, weights=None) or (file, weights, phase)",
                 hint="the phase is caffe.TRAIN or caffe.TEST",
             )
-        plan = plan_trusted(read_graph(network_file, PHASES[phase], stages or (), level or 0))
-        match = None if weights is None else match_weights(plan, [read_weights(weights)], allow_fresh=True)
+        plan = plan_trusted(read_graph(os.fsdecode(network_file), PHASES[phase], stages or (), level or 0))
+        match = None if weights is None else match_weights(plan, [read_weights(os.fsdecode(weights))], allow_fresh=True)
         self._attach(Engine(plan, match, draw_seed()))
         if match:
             self._note_loaded(match, weights)
@@ -201,7 +201,14 @@ class Net:
         self._loaded.update(shared)
 
     def save(self, path: StrPath) -> None:
-        save_weights(path, self._engine.plan, [blob.data for blob in self._engine.param_blobs])
+        plan, blobs = self._engine.plan, self._engine.param_blobs
+        for param, blob in zip(plan.params, blobs, strict=True):
+            if tuple(blob.shape) != param.shape:
+                raise param.owner.origin.error(
+                    f"its {param.spec.name} has been reshaped, so it no longer fits the layer",
+                    hint="write a prototxt with the new sizes, and copy the values into that net",
+                )
+        save_weights(os.fsdecode(path), plan, [blob.data for blob in blobs])
 
     def save_hdf5(self, path: StrPath) -> None:
         with atomic_output(path) as partial:

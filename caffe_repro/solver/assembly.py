@@ -14,7 +14,7 @@ from caffe_repro.errors import CaffeReproError
 from caffe_repro.fast.module import FastNet
 from caffe_repro.fast.precision import Precision, choose_precision, wished_precision
 from caffe_repro.fast.world import World
-from caffe_repro.graph.rewrite import upstream
+from caffe_repro.graph.rewrite import upstream, without_idle_inputs
 from caffe_repro.layers.loss import LabelledLayer
 from caffe_repro.layers.sources import FedSource
 from caffe_repro.net.matching import Match, match_weights
@@ -24,7 +24,7 @@ from caffe_repro.net.plan import Plan, plan_net
 from caffe_repro.proto import wire
 from caffe_repro.proto.schema import Message, enum_name
 from caffe_repro.solver.budget import MemoryBudget
-from caffe_repro.solver.health import ChanceWatch
+from caffe_repro.solver.health import ChanceWatch, warn_of_caffes_wrong_gradients
 from caffe_repro.solver.job import Job
 from caffe_repro.solver.loop import Solver
 from caffe_repro.solver.snapshot_writer import SnapshotWriter
@@ -57,8 +57,9 @@ def precision_for(job: Job, device: torch.device) -> Precision:
 def open_solver(job: Job, world: World) -> Iterator[Solver]:
     options, settings, device = job.options, job.settings, world.device
     precision = precision_for(job, device)
-    plan, test_plans = plan_net(job.train), [plan_net(graph) for graph in job.tests]
+    plan, test_plans = plan_net(without_idle_inputs(job.train)), [plan_net(without_idle_inputs(g)) for g in job.tests]
     _check_trainable(plan, test_plans)
+    warn_of_caffes_wrong_gradients(plan)
     budget = MemoryBudget(plan, RULES[settings.type].accumulators, world, options.memory_limit, precision == "bf16")
     torch.backends.cudnn.benchmark = precision != "fp32"  # training has few shapes, so tuning each one pays
 
@@ -114,9 +115,9 @@ def _check_trainable(plan: Plan, test_plans: list[Plan]) -> None:
         if not isinstance(source, FedSource):
             raise source.error(
                 "nothing feeds this layer, so the net cannot be trained",
-                hint="a deploy net has no data layers and no loss; train the net file that has them",
+                hint="use a data layer here; if this is a deploy net, train the file that has the data and the loss",
             )
-    if not plan.loss_weights:
+    if not plan.loss_weights and not any(param.spec.is_statistic for param in plan.params):
         raise plan.graph.origin.error("the train net has no loss layer")
 
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from caffe_repro.errors import CaffeReproError, some_of
+from caffe_repro.graph.ir import Node
 from caffe_repro.layers.loss import SoftmaxWithLoss
 from caffe_repro.net.module import Net
 from caffe_repro.net.plan import Plan
@@ -19,6 +20,8 @@ log = logging.getLogger(__name__)
 _FAIR_START_ITERATIONS = 200
 _SHORTEST_RUN_TO_JUDGE = 40
 _NEAR_CHANCE = 0.02  # relative
+_READ_THEIR_TOP_BACKWARD = ("Sigmoid", "TanH", "Softmax", "Exp", "ELU", "LRN", "MVN")
+_CHANGE_SIGNS = ("BatchNorm", "Scale", "Bias", "Power", "MVN", "BN")
 
 
 @torch.no_grad()
@@ -42,6 +45,26 @@ def warn_of_zero_weights(plan: Plan, fresh: list[str]) -> None:
         log.warning(
             "these layers start at all zeros, and may never learn; give them a weight_filler: %s", some_of(names)
         )
+
+
+def warn_of_caffes_wrong_gradients(plan: Plan) -> None:
+    """Caffe trains these nets too, but to other weights."""
+    graph, names = plan.graph, []
+    for node in graph.nodes:
+        if _is_in_place(node):
+            before = graph.producers[node.bottoms[0]]
+            loses_signs = before.type == "ReLU" and _is_in_place(before) and node.type in _CHANGE_SIGNS
+            if loses_signs or before.type in _READ_THEIR_TOP_BACKWARD:
+                names.append(f"{before.name} by {node.name}")
+    if names:
+        log.warning(
+            "these tops are overwritten in place, which corrupts Caffe's gradient; ours is the true one: %s",
+            some_of(names),
+        )
+
+
+def _is_in_place(node: Node) -> bool:
+    return bool(node.bottoms and node.tops) and node.bottoms[0].name == node.tops[0].name
 
 
 class ChanceWatch:

@@ -83,6 +83,9 @@ def make_job(solver: SolverFile, options: TrainOptions, net: NetFile | None = No
             setattr(solver.definition, field, value)
     check_settings(solver)
     train, tests = solver_graphs(solver, net)
+    if 0 in (counts := list(solver.definition.test_iter)) and not solver.definition.test_each_epoch:
+        tests = [test for test, count in zip(tests, counts, strict=True) if count]  # a common way to switch tests off
+        solver.definition.test_iter[:] = filter(None, counts)
     if options.val_data and not tests:
         raise solver.origin.error(
             "--val-data is given, but this solver never tests", hint="add test_iter and test_interval"

@@ -28,7 +28,7 @@ def _faults(settings: Message) -> Iterator[tuple[str, str, str | None]]:
     needed: tuple[str, ...]
     if settings.HasField("plateau"):
         policy, needed = "the plateau rule", ("gamma",)
-        if not settings.test_each_epoch and not settings.test_iter:
+        if not settings.test_each_epoch and not any(settings.test_iter):
             yield "plateau", "the plateau rule watches a test net, and there is none", "add #@ test_each_epoch: true"
     else:
         yield from _unless_known("lr_policy", settings.lr_policy, FIELDS_OF_POLICY)
@@ -46,8 +46,8 @@ def _faults(settings: Message) -> Iterator[tuple[str, str, str | None]]:
         smallest["stepsize"] = 1
     if settings.test_iter and not settings.test_each_epoch:
         smallest["test_interval"] = 1
-        if min(settings.test_iter) < 1:
-            yield "test_iter", "test_iter must be at least 1", None
+        if min(settings.test_iter) < 0:
+            yield "test_iter", "test_iter must be at least 0", None
     for field, least in smallest.items():
         if not getattr(settings, field) >= least:
             yield field, f"{field} must be at least {least}", None

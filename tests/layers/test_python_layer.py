@@ -127,3 +127,30 @@ def test_backward_through_an_earlier_pass_is_refused():
     net(normal(2, 3, seed=1))
     with pytest.raises(CaffeReproError, match="before the next forward"):
         earlier.sum().backward()
+
+
+IDIOMS = """
+import caffe
+
+class Loss(caffe.Layer):
+    def setup(self, bottom, top):
+        self.phase = self.param_str
+        top[0].reshape(1)
+
+    def forward(self, bottom, top):
+        bottom[0].diff[...] = 2 if self.phase == "train" else 1
+        bottom[0].data[...] = 7
+
+    def backward(self, top, propagate_down, bottom):
+        pass
+"""
+
+
+def test_its_own_phase_a_gradient_written_in_forward_and_a_changed_bottom(caplog):
+    Path("idioms.py").write_text(IDIOMS)
+    options = 'python_param { module: "idioms" layer: "Loss" param_str: "train" }'
+    Path("idioms.prototxt").write_text(inputs_text(x=(3,)) + layer_text("Python", options))
+    x = torch.ones(3, requires_grad=True)
+    load_net("idioms.prototxt", allow_python=True)(x)["y"].sum().backward()
+    assert x.grad.tolist() == [2, 2, 2]
+    assert 'changed its bottom "x"' in caplog.text

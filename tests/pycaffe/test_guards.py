@@ -195,3 +195,15 @@ def test_the_gpu_gives_the_cpus_results():
         solver.step(3)
         results.append(solver.net.params["conv1"][0].data)
     assert relative_error(*results) < 1e-4
+
+
+def test_paths_as_bytes_and_a_reshaped_parameter():
+    spec = caffe.NetSpec()
+    spec.x = L.Input(shape={"dim": [1, 3]})
+    spec.y = L.InnerProduct(spec.x, num_output=2)
+    Path("two.prototxt").write_text(str(spec.to_proto()))
+    caffe.Net(b"two.prototxt", caffe.TEST).save(b"two.caffemodel")
+    net = caffe.Net(b"two.prototxt", b"two.caffemodel", caffe.TEST)
+    net.params["y"][0].reshape(1, 3)
+    with pytest.raises(CaffeReproError, match="its weight has been reshaped"):
+        net.save("pruned.caffemodel")

@@ -3,10 +3,12 @@
 import json
 from pathlib import Path
 
+import cv2
 import numpy as np
 import pytest
 
 from caffe_repro.proto.solver_state import read_state
+from tests.support.images import picture
 from tests.support.oracle import relative_error
 from tests.support.training import weights_in, write_initial_weights, write_solver
 
@@ -120,3 +122,24 @@ def test_each_resumes_the_others_snapshots(train, caffe, kind, snapshot_format):
     caffe.tool("caffe", "train", "-solver", "caffe.prototxt", "-snapshot", f"run_iter_20.solverstate{suffix}")
     assert relative_error(weights_in(f"theirs_iter_50.caffemodel{suffix}"), expected) < 1e-4
     assert read_state(Path(f"run_iter_20.solverstate{suffix}")).header.current_step == 2
+
+
+def test_images_of_many_sizes_at_batch_1_with_tests_switched_off(train, from_caffe):
+    for number in range(5):
+        cv2.imwrite(f"{number}.png", picture(number, number, 8 + number, 12 - number))
+    Path("list.txt").write_text("".join(f"{number}.png {number % 4}\n" for number in range(5)))
+    body = Path("net.prototxt").read_text().partition('name: "conv1"')[2]
+    Path("net.prototxt").write_text(f"""input: "left_over" input_shape {{ dim: 1 }}
+        layer {{ name: "data" type: "ImageData" top: "data" top: "label"
+            transform_param {{ scale: 0.01 }} image_data_param {{ source: "list.txt" }} }}
+        layer {{ name: "conv1" {body.replace("kernel_size: 4 stride: 4", "global_pooling: true")}""")
+    write_initial_weights()
+    write_solver(max_iter=12, test_iter=0, test_interval=5)
+
+    def in_caffe(caffe):
+        caffe.tool("caffe", "train", "-solver", "solver.prototxt", "-weights", "initial.caffemodel")
+        return {"weights": weights_in("run_iter_12.caffemodel")}
+
+    theirs = from_caffe("many_sizes", in_caffe)["weights"]
+    train("--weights", "initial.caffemodel", "--out", "ours")
+    assert relative_error(weights_in("ours/run_iter_12.caffemodel"), theirs) < 1e-4

@@ -207,3 +207,10 @@ def test_a_grey_tree_trains_and_evaluates_a_net_whose_own_data_is_absent(train, 
     train("--train-data", "train", "--max-iter", 1)
     assert read_weights("run_iter_1.caffemodel").layers[1].blobs[0].values.shape == (3, 1, 3, 3)
     assert '"images": 40' in cli("evaluate", "net.prototxt", "run_iter_1.caffemodel", "--data", "train", "--json").out
+
+
+@pytest.mark.parametrize(("top", "is_warned"), [("pool1", True), ("normal", False)])
+def test_a_net_that_caffe_trains_wrongly_is_pointed_out(train, top, is_warned):
+    relu = 'layer { name: "relu" type: "ReLU" bottom: "pool1" top: "pool1" }'
+    write_net(extra=relu + BATCH_NORM.replace('top: "pool1"', f'top: "{top}"'))
+    assert ("ours is the true one: relu by bn" in train("--max-iter", 1).err) == is_warned
