@@ -10,7 +10,7 @@ from caffe_repro.proto.blobs import Floats, StoredBlob
 from caffe_repro.proto.schema import format_shape
 from caffe_repro.proto.weights import Weights
 
-_RENAME_TO_RESET = "to start this layer afresh, give it a new name in the net"
+_RENAME_TO_RESET = "to start this layer afresh, give it a new name in the net (train-from-prototxt: --fresh LAYER)"
 
 
 @dataclass

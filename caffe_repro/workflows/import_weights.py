@@ -50,10 +50,9 @@ def import_weights(source: str, folder: Path, force: bool = False) -> tuple[Path
     text = deploy_net_text(variant, subtracts_mean=True)
     plan = read_plan(parse_net(text))
 
-    # Division by std folds into the first filters. The mean cannot fold into their bias: the source pads with
-    # zeros after subtracting it, so the borders would differ. It gets a layer of its own.
-    first, first_bias = layers[0]
-    layers[0] = (first / (255 * torch.tensor(loaded.std).view(3, 1, 1))).flip(1), first_bias
+    # The mean cannot fold into the first bias: the source pads with zeros after subtracting it, so the
+    # borders would differ. It gets a layer of its own.
+    layers = [*_for_raw_pixels(layers[:-3], loaded.std), *layers[-3:]]
     tensors = [-255 * torch.tensor(loaded.mean).flip(0), *(tensor for layer in layers for tensor in layer)]
     for param, tensor in zip(plan.params, tensors, strict=True):
         if tensor.numel() != math.prod(param.shape) or tensor.shape[0] != param.shape[0]:
@@ -63,6 +62,21 @@ def import_weights(source: str, folder: Path, force: bool = False) -> tuple[Path
     save_weights(weights_path, plan, [tensor.contiguous().numpy() for tensor in tensors], names)
     write_text(net_path, text)
     return net_path, weights_path
+
+
+def _for_raw_pixels(convolutions: list[tuple[Tensor, Tensor]], std: tuple[float, ...]) -> list[tuple[Tensor, Tensor]]:
+    """Folds the channel swap and the division by 255 std into the convolutions.
+
+    ReLU and max pooling pass a factor through, so each layer takes an equal share of the division. Were it
+    all in the first, fine-tuning would move that layer's tiny weights thousands of times too fast.
+    """
+    whole = 255 * sum(std) / len(std)
+    share = whole ** (1 / len(convolutions))
+    (first, bias), *rest = convolutions
+    evened = (first * whole / (255 * torch.tensor(std).view(3, 1, 1))).flip(1), bias
+    return [
+        (weight / share, bias * whole / share**depth) for depth, (weight, bias) in enumerate([evened, *rest], start=1)
+    ]
 
 
 def _load(source: str) -> _Source:

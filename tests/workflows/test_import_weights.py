@@ -40,7 +40,7 @@ def test_a_checkpoint_gives_the_sources_outputs_borders_included(cli, config, ba
     cli("import-weights", f"slim{suffix}", "--out", "out")
     images = pixels(2, 3, 64, 64)
     blobs = load_net("out/slim_deploy.prototxt", "out/slim.caffemodel").blobs(images)
-    assert relative_error(blobs["conv1_1"], features[: 2 + batch_norm](normalised(images))) < 1e-5
+    assert relative_error(blobs["pool5"], features(normalised(images))) < 1e-5
     assert relative_error(blobs["fc8"], classifier(features(normalised(images)).flatten(1))) < 1e-5
     assert "--force" in cli("import-weights", f"slim{suffix}", "--out", "out", code=1).err
 
