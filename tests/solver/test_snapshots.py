@@ -59,7 +59,7 @@ def test_a_resumed_run_is_bit_identical(train, resumed_at, snapshot_format):
 
 def test_twenty_kills_always_resume_to_the_same_weights():
     write_net(augmented=True, extra=DROPOUT + WIDE)
-    write_solver(snapshot=2, max_iter=120)
+    write_solver(snapshot=2, max_iter=240)
     command = ("train-from-prototxt", "solver.prototxt", "--resume", "--keep", 2, "--out")
     start_command(*command, "whole").join()
 
@@ -80,7 +80,7 @@ def test_twenty_kills_always_resume_to_the_same_weights():
     start_command(*command, "killed").join()
 
     assert during_a_snapshot >= 3
-    assert np.array_equal(weights_in("killed/run_iter_120.caffemodel"), weights_in("whole/run_iter_120.caffemodel"))
+    assert np.array_equal(weights_in("killed/run_iter_240.caffemodel"), weights_in("whole/run_iter_240.caffemodel"))
     assert "error" not in Path("log.txt").read_text()
 
 

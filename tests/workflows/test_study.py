@@ -28,9 +28,9 @@ def blobs(stage, folder="whole"):
 
 def test_the_whole_study_survives_being_killed(cli):
     start_command(*STUDY, "whole").join()
-    for moment in ("vgg_b_s256/vgg_b_iter_2.solverstate", "vgg_d_s384/final.caffemodel"):
+    for moment in ("vgg_b_s256/*.caffemodel", "vgg_d_s384/final.caffemodel"):
         process = start_command(*STUDY, "killed")
-        while process.is_alive() and not Path("killed", moment).exists():
+        while process.is_alive() and not any(Path("killed").glob(moment)):
             time.sleep(0.001)
         process.kill()
         process.join()
