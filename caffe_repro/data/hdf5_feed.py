@@ -4,13 +4,13 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from caffe_repro.data import sampling
 from caffe_repro.data.feed import Feed, FeedSetup, PendingBatch
 from caffe_repro.data.hdf5_tables import Tables
 from caffe_repro.data.sampling import Integers
+from caffe_repro.data.upload import Uploader
 from caffe_repro.errors import CaffeReproError
 from caffe_repro.proto import hdf5
 from caffe_repro.proto.blobs import Floats
@@ -24,6 +24,7 @@ class HDF5Feed(Feed):
         self._tables, self._setup, self._shuffle = tables, setup, shuffle
         self._datasets = lru_cache(_FILES_IN_MEMORY)(self._read)
         self._order = lru_cache(2)(self._epoch_order)
+        self._upload = Uploader(setup.device)
         self._loader = ThreadPoolExecutor(1, "loader")
 
     def __len__(self) -> int:
@@ -31,14 +32,13 @@ class HDF5Feed(Feed):
 
     def request(self, numbers: range) -> PendingBatch:
         batch = self._loader.submit(self._gather, numbers)
-        return lambda: [top.to(self._setup.device, non_blocking=True) for top in batch.result()]
+        return lambda: [self._upload(top) for top in batch.result()]
 
     def close(self) -> None:
         self._loader.shutdown(cancel_futures=True)
 
     def _gather(self, numbers: range) -> list[Tensor]:
-        pinned = self._setup.device.type == "cuda"
-        tops = [torch.empty((len(numbers), *shape), pin_memory=pinned) for shape in self._tables.row_shapes]
+        tops = [self._upload.empty(len(numbers), *shape) for shape in self._tables.row_shapes]
         epochs, places = np.divmod(np.arange(numbers.start, numbers.stop, numbers.step), len(self))
         for epoch in np.unique(epochs).tolist():
             slots = np.flatnonzero(epochs == epoch)

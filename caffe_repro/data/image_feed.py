@@ -15,6 +15,7 @@ from caffe_repro.data.images import BadImageError, Image
 from caffe_repro.data.records import LabelMap, Records
 from caffe_repro.data.sampling import Draws, Integers
 from caffe_repro.data.transform import Transform
+from caffe_repro.data.upload import Uploader
 from caffe_repro.errors import CaffeReproError
 
 log = logging.getLogger(__name__)
@@ -56,14 +57,14 @@ class ImageFeed(Feed):
         self._first = self._centre_of(0)
         self._augment = Augmenter(transform, setup.device)
         self._pool = ThreadPoolExecutor(setup.workers, "loader")
-        self._upload_stream = torch.cuda.Stream(setup.device) if setup.device.type == "cuda" else None
+        self._upload = Uploader(setup.device)
 
     def __len__(self) -> int:
         return len(self.records)
 
     def request(self, numbers: range) -> PendingBatch:
         skipped = range(numbers.start + self._skip, numbers.stop + self._skip, numbers.step)
-        count, pinned = len(numbers), self._upload_stream is not None
+        count = len(numbers)
         indices = sampling.record_indices(skipped, len(self), self._shuffle_seed)
         # As in Caffe, a batch of uncropped images takes its size from its own first record.
         model = 0 if self._transform.crop or self._transform.warp else int(indices[0])
@@ -73,9 +74,9 @@ class ImageFeed(Feed):
             indices,
             model,
             sampling.draw(numbers, self._setup.seed),
-            torch.empty((count, *like.shape), dtype=pixel_type, pin_memory=pinned),
-            torch.empty((count, 2), dtype=torch.int64, pin_memory=pinned),
-            torch.empty(count, pin_memory=pinned),
+            self._upload.empty(count, *like.shape, dtype=pixel_type),
+            self._upload.empty(count, 2, dtype=torch.int64),
+            self._upload.empty(count),
         )
         tasks = [
             self._pool.submit(self._fill, batch, range(count)[start : start + _SAMPLES_PER_TASK])
@@ -125,17 +126,6 @@ class ImageFeed(Feed):
         if transform.mirror:  # in TEST too, as in Caffe
             flips = self._upload(torch.from_numpy(batch.draws.flip))
         return [self._augment(self._upload(batch.crops), offsets, shifts, flips), self._upload(batch.labels)]
-
-    def _upload(self, host: Tensor) -> Tensor:
-        """On a stream of its own, so the copy overlaps the previous step and the host never waits."""
-        if self._upload_stream is None:
-            return host.to(self._setup.device)
-        compute_stream = torch.cuda.current_stream(self._setup.device)
-        with torch.cuda.stream(self._upload_stream):
-            uploaded = host.pin_memory().to(self._setup.device, non_blocking=True)
-        compute_stream.wait_stream(self._upload_stream)
-        uploaded.record_stream(compute_stream)
-        return uploaded
 
 
 def check_scale(records: Records, side: int, allow_upscaling: bool) -> None:

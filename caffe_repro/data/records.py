@@ -45,16 +45,20 @@ class Records(ABC):
         except BadImageError as error:
             raise CaffeReproError(str(error), self.where(index)) from error
 
+    def spread(self, count: int) -> range:
+        """About `count` indices, evenly spaced."""
+        return range(0, len(self), max(1, len(self) // count))
+
     def is_gray(self, index: int) -> bool:
         return self.read(index, "stored")[0].shape[2] == 1
 
     def prevailing_color(self) -> Color:
         """Colour, unless the set is grey throughout: photo collections hold a few grey files."""
-        return "gray" if all(map(self.is_gray, range(0, len(self), max(1, len(self) // 16)))) else "color"
+        return "gray" if all(map(self.is_gray, self.spread(16))) else "color"
 
     def sampled_labels(self) -> list[int]:
         """A few labels, evenly spread."""
-        return [self.label(index) for index in range(0, len(self), max(1, len(self) // _ORDER_SAMPLE))]
+        return [self.label(index) for index in self.spread(_ORDER_SAMPLE)]
 
     def is_sorted_by_class(self) -> bool:
         labels = self.sampled_labels()

@@ -13,6 +13,7 @@ from caffe_repro.data import images
 from caffe_repro.data.images import BadImageError, Color, Image
 from caffe_repro.data.parallel import ordered_map
 from caffe_repro.data.records import Records
+from caffe_repro.data.upload import Uploader
 from caffe_repro.evaluate.model import Model
 from caffe_repro.evaluate.padding import tolerates_padding
 from caffe_repro.evaluate.views import Pass, View
@@ -22,7 +23,7 @@ from caffe_repro.net.splitting import activation_bytes
 from caffe_repro.progress import Tracker, untracked
 
 _PADDING_GRAIN = 32  # VGG's stride: all images of one padded shape have score maps of one size
-_BATCH_BYTES = {"cuda": 8 * 2**30, "cpu": 2**29}  # of activations; larger batches are no faster
+_BATCH_BYTES = {"cuda": 8 * 2**30, "cpu": 2**29}  # of activations; chosen, not tuned
 _MOST_VIEWS = 1024
 _WAITING_BYTES = 2**29
 
@@ -84,7 +85,7 @@ def _prepare(records: Records, passes: Sequence[Pass], batcher: "_Batcher", inde
 
 class _Batcher:
     def __init__(self, passes: Sequence[Pass], count: int, world: World, tuning: Tuning):
-        self._device, self._tuning = world.device, tuning
+        self._upload, self._tuning = Uploader(world.device), tuning
         on_gpu = world.device.type == "cuda"
         self._memory = world.usable_memory()
         self._batch_bytes = min(_BATCH_BYTES["cuda" if on_gpu else "cpu"], self._memory // 3)
@@ -152,7 +153,7 @@ class _Batcher:
     def _input(self, model: Model, views: list[View], size: Sequence[int], is_dense: bool) -> Tensor:
         first = views[0].pixels
         dtype = torch.uint8 if first.dtype == np.uint8 else torch.float32
-        host = torch.empty((len(views), *size, first.shape[2]), dtype=dtype, pin_memory=self._device.type == "cuda")
+        host = self._upload.empty(len(views), *size, first.shape[2], dtype=dtype)
         for slot, view in zip(host.numpy(), views, strict=True):
             # A whole image is flipped here, so that it stays at the left of its padding.
             pixels = images.mirrored(view.pixels) if is_dense and view.is_flipped else view.pixels
@@ -162,6 +163,3 @@ class _Batcher:
         offsets = self._upload(torch.tensor([view.offset for view in views]))
         flips = self._upload(torch.tensor([view.is_flipped for view in views]))
         return model.augment(self._upload(host), offsets, flips=flips)
-
-    def _upload(self, host: Tensor) -> Tensor:
-        return (host.pin_memory() if self._device.type == "cuda" else host).to(self._device, non_blocking=True)

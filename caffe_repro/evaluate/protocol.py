@@ -18,6 +18,7 @@ from caffe_repro.evaluate.views import Method, Pass, Scale
 from caffe_repro.fast.world import World
 from caffe_repro.progress import Tracker, untracked
 from caffe_repro.proto.blobs import Floats
+from caffe_repro.proto.schema import format_shape
 from caffe_repro.vgg import paper
 from caffe_repro.vgg.results import Protocol
 
@@ -61,7 +62,7 @@ def describe(passes: Sequence[Pass]) -> str:
     scales = list(dict.fromkeys(each.scale for each in passes))
     methods = " and ".join(dict.fromkeys(each.method for each in passes))
     if scales == ["warped"]:
-        return f"{methods}, warped to {'x'.join(map(str, passes[0].model.warp_size))}"
+        return f"{methods}, warped to {format_shape(passes[0].model.warp_size)}"
     return (
         f"{methods}, at the stored size" if scales == ["stored"] else f"{methods} at Q = {', '.join(map(str, scales))}"
     )
@@ -90,7 +91,7 @@ def evaluate(
     track: Tracker = untracked,
 ) -> Evaluation:
     to_class = label_map(records, list(dict.fromkeys(each.model for each in passes)))
-    for index in range(0, len(records), max(1, len(records) // 100)):
+    for index in records.spread(100):
         to_class(index, records.label(index))  # a fault in the labels should not wait for the end
     posteriors, stored = score(records, passes, world, tuning, track)
     return Evaluation(posteriors, np.array([to_class(index, label) for index, label in enumerate(stored)]))

@@ -9,8 +9,6 @@ from caffe_repro.layers.lazy import F, Tensor, torch
 from caffe_repro.layers.registry import register
 from caffe_repro.proto.schema import Shape, enum_name, format_shape
 
-FLT_MAX = 3.4028234663852886e38
-
 
 @dataclass(frozen=True)
 class PoolGeometry:

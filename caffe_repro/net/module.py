@@ -16,7 +16,7 @@ from caffe_repro.net.plan import Plan
 from caffe_repro.net.program import Program, Step, reference_steps
 from caffe_repro.proto import schema
 from caffe_repro.proto.blobs import Floats
-from caffe_repro.proto.weights import LayerToSave, read_weights, write_weights
+from caffe_repro.proto.weights import LayerToSave, write_weights
 
 _MOST_REMEMBERED_SHAPES = 4096
 
@@ -127,13 +127,6 @@ class Net(nn.Module):
             if len(self._checked_shapes) < _MOST_REMEMBERED_SHAPES:
                 self._checked_shapes.add(shapes)
         return {value: tensors[name] for name, value in expected.items()}
-
-    def load_weights(self, *paths: StrPath, allow_fresh: bool = False) -> Match:
-        """Copies by layer name. `allow_fresh` lets layers that the files lack keep their values."""
-        match = match_weights(self.plan, [read_weights(path) for path in paths], allow_fresh)
-        self.assign(match.values)
-        self.class_names = match.class_names or self.class_names
-        return match
 
     @torch.no_grad()
     def assign(self, values: Mapping[int, Floats]) -> None:

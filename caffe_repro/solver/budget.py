@@ -11,7 +11,7 @@ from caffe_repro.net.splitting import activation_bytes, inseparable_layer
 log = logging.getLogger(__name__)
 
 _COMFORTABLE_SHARE = {"cuda": 0.85, "cpu": 0.6}
-_MOST_USEFUL_ON_A_CPU = 2 * 2**30  # bytes of activations; larger pieces are no faster
+_MOST_USEFUL_ON_A_CPU = 2 * 2**30  # bytes of activations; leaves the rest of the machine its memory
 
 
 class MemoryBudget:
