@@ -1,5 +1,6 @@
 """Runs dump_caffe.py under real Caffe, in a process of its own because Caffe aborts on any error."""
 
+import logging
 import os
 import re
 import subprocess
@@ -15,6 +16,8 @@ from caffe_repro.net.plan import Plan
 from caffe_repro.proto import schema
 from caffe_repro.verify.dump import DUMP_SCRIPT
 
+log = logging.getLogger(__name__)
+
 _WITHOUT_CAFFE = "or make a dump on a machine that has Caffe: caffe-repro verify layers --write-script dump_caffe.py"
 _GLOG_FAULT = re.compile(r"^(?:[EF]\d{4} [^\]]*|\[libprotobuf ERROR[^\]]*)\] (.*)", re.MULTILINE)
 
@@ -23,6 +26,7 @@ def run_dump_script(plan: Plan, arguments: Sequence[object]) -> None:
     python = os.environ.get("CAFFE_PYTHON")
     if not python:
         raise CaffeReproError("CAFFE_PYTHON is not set", hint=f"set it to a Python that has pycaffe, {_WITHOUT_CAFFE}")
+    log.info("Running %s in real Caffe", plan.graph.origin.path)
     environment = dict(os.environ)
     if any(node.type == "Python" for node in plan.graph.nodes):
         folders = [environment.get("PYTHONPATH"), str(Path.cwd()), str(plan.graph.origin.path.parent)]

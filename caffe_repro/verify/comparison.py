@@ -22,6 +22,7 @@ from caffe_repro.net.closeness import jittered, magnitude, relative_error
 from caffe_repro.net.plan import Plan, PlannedLayer
 from caffe_repro.progress import Tracker, untracked
 from caffe_repro.proto.blobs import Floats
+from caffe_repro.proto.plural import counted
 from caffe_repro.proto.schema import Shape, format_shape
 from caffe_repro.verify.dump import Dump, Kind
 
@@ -133,7 +134,7 @@ class _Run:
             return LayerResult(*heading, "not compared")
         try:
             if len(tops) != len(node.tops):
-                raise _ShapeError(f"it has {len(node.tops)} tops here, but {len(tops)} there")
+                raise _ShapeError(f"it has {counted(len(node.tops), 'top')} here, but {len(tops)} there")
             self.theirs.update(zip(node.tops, tops, strict=True))
             if isinstance(planned.layer, Source) or planned.layer.is_random:
                 self.ours.update(zip(node.tops, tops, strict=True))

@@ -1,6 +1,5 @@
 """`verify layers`: a net against real Caffe, torchvision or a dump."""
 
-import logging
 import tempfile
 import zipfile
 from collections.abc import Mapping
@@ -9,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from caffe_repro.errors import CaffeReproError, StrPath
+from caffe_repro.errors import CaffeReproError, StrPath, did_you_mean
 from caffe_repro.fast.precision import choose_device, set_tf32
 from caffe_repro.files import os_errors, write_text
 from caffe_repro.net.matching import match_weights
@@ -25,8 +24,6 @@ from caffe_repro.verify import caffe_runner
 from caffe_repro.verify.comparison import TOLERANCE, Comparison, compare
 from caffe_repro.verify.dump import Dump, open_dump
 from caffe_repro.verify.torchvision_vgg import random_params, torchvision_dump
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -65,6 +62,8 @@ def verify_layers(
     with tempfile.TemporaryDirectory() as scratch:
         if against == "caffe":
             against = dump_with_caffe(net, weights, trial or Trial(), Path(scratch))
+        elif Path(against).suffix != ".npz" and not zipfile.is_zipfile(against):
+            raise _unknown_side(str(against))
         elif trial not in (None, Trial()):
             raise CaffeReproError(
                 "a dump has its own phase, inputs and seed", against, hint="give those options to dump_caffe.py"
@@ -73,6 +72,13 @@ def verify_layers(
             plan = plan_for_dump(net, dump)
             _check_weights_go_with(dump, weights)
             return compare(plan, dump, _read_params(plan, weights) if weights else None, tolerance, chosen, track)
+
+
+def _unknown_side(against: str) -> CaffeReproError:
+    hint = did_you_mean(against, ("caffe", "torchvision"))
+    if against.endswith(".onnx"):
+        hint = "export has checked that file against this net already; --against caffe checks this net against Caffe"
+    return CaffeReproError(f'--against takes caffe, torchvision or a dump\'s .npz file, not "{against}"', hint=hint)
 
 
 def dump_with_caffe(net: StrPath, weights: StrPath | None, trial: Trial, folder: Path) -> Path:
@@ -93,7 +99,6 @@ def dump_with_caffe(net: StrPath, weights: StrPath | None, trial: Trial, folder:
         arguments.append(f"--batch-size={trial.batch_size}")
     if not trial.gradients:
         arguments.append("--no-gradients")
-    log.info("Running %s in real Caffe", plan.graph.origin.path)
     caffe_runner.run_dump_script(plan, arguments)
     return folder / "dump.npz"
 

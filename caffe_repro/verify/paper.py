@@ -13,8 +13,10 @@ from caffe_repro.layers.sources import Source
 from caffe_repro.net.plan import Plan, PlannedLayer
 from caffe_repro.net.reading import read_plan
 from caffe_repro.net.summary import LayerSummary, summarize
+from caffe_repro.proto.plural import counted
 from caffe_repro.proto.prototxt import parse_net
 from caffe_repro.proto.schema import enum_name, format_shape
+from caffe_repro.verify.mean_layer import mean_layer
 from caffe_repro.vgg import paper
 from caffe_repro.vgg.configs import CONFIGS, file_stem
 from caffe_repro.vgg.nets import deploy_net_text
@@ -96,12 +98,13 @@ def _check_net(source: str, plan: Plan, columns: dict[str, Plan]) -> NetCheck:
             problems.append(str(CaffeReproError(problem, nodes[place].origin.location)).partition("\n")[0])
 
     millions = paper.TABLE_2_MILLIONS[config]
-    if round(plan.param_count / 1e6) != millions:
-        problems.append(f"{source}: it has {plan.param_count:,} parameters, but Table 2 says {millions} million")
-    layers = summarize(plan)
-    weight_layers = sum(bool(layer.blob_shapes) for layer in layers)
+    layers, mean = summarize(plan), mean_layer(plan)
+    proper = [layer for layer, planned in zip(layers, plan.layers, strict=True) if planned is not mean]
+    param_count, weight_layers = sum(layer.params for layer in proper), sum(bool(layer.blob_shapes) for layer in proper)
+    if round(param_count / 1e6) != millions:
+        problems.append(f"{source}: it has {counted(param_count, 'parameter')}, but Table 2 says {millions} million")
     work = sum(layer.multiply_accumulates for layer in layers)
-    return NetCheck(source, config, weight_layers, plan.param_count, millions, work, layers, problems)
+    return NetCheck(source, config, weight_layers, param_count, millions, work, layers, problems)
 
 
 def _likeness(wanted: list[str], found: list[str], matcher: SequenceMatcher[str]) -> float:
@@ -117,6 +120,9 @@ def _table_1_column(plan: Plan) -> tuple[list[Node], list[str]]:
         bottoms = layers[position].node.bottoms
         if bottoms and bottoms[0] not in layers[position - 1].node.tops:
             entries[position] += f' reading "{bottoms[0].name}"'
+    if mean := mean_layer(plan):
+        del entries[layers.index(mean)]
+        layers.remove(mean)
     return [planned.node for planned in layers], entries
 
 

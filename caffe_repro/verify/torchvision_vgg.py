@@ -15,6 +15,8 @@ from caffe_repro.net.plan import Plan
 from caffe_repro.net.recognition import vgg_config_of
 from caffe_repro.proto.blobs import Floats
 from caffe_repro.verify.dump import Dump, DumpedLayer, Kind, array_name
+from caffe_repro.verify.mean_layer import mean_layer
+from caffe_repro.vgg.configs import TOTAL_STRIDE
 
 _BUILDERS = {"A": "vgg11", "B": "vgg13", "D": "vgg16", "E": "vgg19"}
 _CAFFE_TYPES: dict[type, str] = {
@@ -24,7 +26,6 @@ _CAFFE_TYPES: dict[type, str] = {
     nn.Linear: "InnerProduct",
     nn.Dropout: "Dropout",
 }
-_TOTAL_STRIDE = 32
 _USE_CAFFE = "use --against caffe"
 
 
@@ -65,6 +66,15 @@ def torchvision_dump(
     return Dump(f"torchvision {torchvision.__version__}", layers, arrays)
 
 
+class _ChannelOffsets(nn.Module):
+    def __init__(self, offsets: nn.Parameter):
+        super().__init__()
+        self.offsets = offsets
+
+    def forward(self, images: Tensor) -> Tensor:
+        return images + self.offsets.view(-1, 1, 1)
+
+
 def _matched_modules(plan: Plan, params: Sequence[Floats], torchvision: Any) -> dict[Node, nn.Module]:
     builder = _BUILDERS.get(vgg_config_of(plan.graph) or "")
     if builder is None:
@@ -72,10 +82,15 @@ def _matched_modules(plan: Plan, params: Sequence[Floats], torchvision: Any) -> 
     with torch.device("meta"):
         model = getattr(torchvision.models, builder)().eval()
     remaining = [*model.features, *model.classifier]
-    modules = {}
+    modules: dict[Node, nn.Module] = {}
+    mean = mean_layer(plan)
     for planned in plan.layers:
         node = planned.node
         if isinstance(planned.layer, Source) or not remaining:
+            continue
+        weights = [nn.Parameter(torch.from_numpy(params[index])) for index in planned.params]
+        if planned is mean:
+            modules[node] = _ChannelOffsets(weights[0])
             continue
         if isinstance(remaining[0], nn.Dropout) and node.type != "Dropout":
             remaining.pop(0)  # deploy files may leave it out
@@ -84,10 +99,8 @@ def _matched_modules(plan: Plan, params: Sequence[Floats], torchvision: Any) -> 
             raise node.origin.error(f"torchvision's {builder} has {module} in this place")
         if isinstance(module, nn.ReLU):
             module.inplace = False
-        if planned.params:
-            module.weight, module.bias = [*(nn.Parameter(torch.from_numpy(params[i])) for i in planned.params), None][
-                :2
-            ]
+        if weights:
+            module.weight, module.bias = weights[0], weights[1] if len(weights) > 1 else None
     return modules
 
 
@@ -96,9 +109,9 @@ def _input_values(plan: Plan, inputs: Mapping[str, Floats], generator: torch.Gen
     values = {}
     for name, value in plan.inputs.items():
         shape = plan.shapes[value]
-        if len(shape) == 4 and value not in labels and (shape[2] % _TOTAL_STRIDE or shape[3] % _TOTAL_STRIDE):
+        if len(shape) == 4 and value not in labels and (shape[2] % TOTAL_STRIDE or shape[3] % TOTAL_STRIDE):
             raise plan.graph.producers[value].origin.error(
-                f"torchvision rounds pooled sizes down and Caffe up, so sides must be multiples of {_TOTAL_STRIDE}",
+                f"torchvision rounds pooled sizes down and Caffe up, so sides must be multiples of {TOTAL_STRIDE}",
                 _USE_CAFFE,
             )
         drawn = torch.randn(shape, generator=generator)

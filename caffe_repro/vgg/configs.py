@@ -8,6 +8,7 @@ Block = tuple[int | str, ...]  # the kernel size of each convolution, and where 
 
 BLOCK_WIDTHS = (64, 128, 256, 512, 512)
 FC_WIDTH = 4096
+TOTAL_STRIDE = 32  # each block ends in a pooling that halves the sides
 
 # fmt: off
 CONFIGS: dict[str, tuple[Block, ...]] = {

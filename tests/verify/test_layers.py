@@ -235,3 +235,17 @@ def test_the_script_suits_python_2():
     assert not [node for node in nodes if isinstance(node, newer) or getattr(node, "annotation", None)]
     modules = {alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names}
     assert modules == {"argparse", "caffe", "io", "json", "numpy", "os", "tempfile", "zipfile"}
+
+
+def test_an_imported_net_can_be_compared_with_torchvision(cli):
+    Path("net.prototxt").write_text(deploy_net_text(Variant("A", 4, crop=32, width=1 / 32), subtracts_mean=True))
+    result = json.loads(cli("verify", "layers", "net.prototxt", "--against", "torchvision", "--json").out)
+    assert [(layer["type"], layer["verdict"]) for layer in result["layers"][1:3]] == [
+        ("Bias", "agrees"),
+        ("Convolution", "agrees"),
+    ]
+
+
+@pytest.mark.parametrize(("against", "hint"), [("Caffe", 'did you mean "caffe"'), ("model.onnx", "export has checked")])
+def test_an_unknown_other_side(cli, against, hint):
+    assert hint in cli("verify", "layers", "net.prototxt", "--against", against, code=1).err

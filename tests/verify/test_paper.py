@@ -46,3 +46,12 @@ def test_one_wrong_layer_is_named(cli, layer, old, new):
     result = cli("verify", "paper", "net.prototxt", "--json", code=1)
     assert f'layer "{layer}"' in result.err
     assert sum("layer " in problem for problem in json.loads(result.out)["problems"]) == 1
+
+
+def test_an_imported_nets_mean_layer_is_not_a_layer_of_the_table(cli):
+    text = deploy_net_text(Variant("D"), subtracts_mean=True)
+    Path("net.prototxt").write_text(text)
+    (net,) = json.loads(cli("verify", "paper", "net.prototxt", "--json").out)["nets"]
+    assert (net["config"], net["weight_layers"], net["param_count"]) == ("D", 16, 138_357_544)
+    Path("net.prototxt").write_text(text.replace("lr_mult: 0", "lr_mult: 1"))
+    assert 'layer "centered"' in cli("verify", "paper", "net.prototxt", code=1).err
