@@ -11,14 +11,12 @@ from typer.core import TyperCommand
 
 from caffe_repro.cli import console
 from caffe_repro.errors import CaffeReproError
+from caffe_repro.proto.plural import counted
 
 Model = Annotated[Path, typer.Option(metavar="FILE", help="The net's prototxt.")]
 Gpu = Annotated[str | None, typer.Option(metavar="IDS", help="0, or 0,1, or all. Only train uses more than one.")]
 Stage = Annotated[str | None, typer.Option(metavar="A,B", help="The net's stages.")]
 LogDir = Annotated[Path | None, typer.Option(metavar="DIR", envvar="GLOG_log_dir", help="Also keep the log here.")]
-AllowPython = Annotated[
-    bool, typer.Option("--allow-python", help="Let Python layers import, and so run, the modules that the net names.")
-]
 
 # Caffe takes each of its flags with any command, and looks only at those that the command needs.
 _CAFFES_FLAGS = (
@@ -84,7 +82,9 @@ def gpu_ids(text: str | None) -> list[int]:
         raise typer.BadParameter(f'"{text}" is not "all" or a list of different numbers', param_hint="-gpu")
     ids = list(range(count)) if text == "all" else list(map(int, parts))
     if max(ids, default=0) >= count:
-        raise CaffeReproError(f"-gpu {text}: torch sees {count} GPUs", hint="without -gpu it runs on the CPU")
+        raise CaffeReproError(
+            f"-gpu {text}: torch sees {counted(count, 'GPU')}", hint="without -gpu it runs on the CPU"
+        )
     return ids
 
 

@@ -80,7 +80,7 @@ def check_writable(*outputs: Path | None) -> None:
             if path.is_dir():
                 raise IsADirectoryError(errno.EISDIR, "it is a folder")
             path.parent.mkdir(parents=True, exist_ok=True)
-            if not path.is_char_device():
+            if not (path.is_char_device() or path.is_fifo()):
                 tempfile.TemporaryFile(dir=path.parent).close()
 
 

@@ -19,6 +19,7 @@ from caffe_repro.fast.world import World, joined_world
 from caffe_repro.files import read_text, write_array
 from caffe_repro.layers.python_layer import python_layers_allowed
 from caffe_repro.proto.blobs import Floats
+from caffe_repro.proto.plural import counted
 
 log = logging.getLogger(__name__)
 
@@ -62,7 +63,8 @@ def loaded(
 def _class_names(path: Path, classes: int) -> tuple[str, ...]:
     names = tuple(line.strip() for line in read_text(path).split("\n") if line.strip())
     if not 0 < len(names) <= classes:
-        raise CaffeReproError(f"it has {len(names)} names, one per line, but the net has {classes} classes", path)
+        problem = f"it has {counted(len(names), 'name')}, one per line, but the net has {counted(classes, 'class')}"
+        raise CaffeReproError(problem, path)
     return names
 
 

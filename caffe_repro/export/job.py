@@ -19,6 +19,7 @@ from caffe_repro.files import atomic_output, os_errors
 from caffe_repro.net.matching import match_weights
 from caffe_repro.net.module import Net
 from caffe_repro.net.reading import read_graph
+from caffe_repro.proto.plural import counted
 from caffe_repro.proto.prototxt import NetFile
 from caffe_repro.proto.schema import Shape
 from caffe_repro.proto.weights import read_weights
@@ -52,7 +53,7 @@ def export_net(
 
     plan = plan_export(read_graph(net, "TEST", stages, level), target, outputs, input_shapes or {})
     reference = Net(plan, match_weights(plan, [read_weights(weights)]))
-    log.info("Tracing %d layers", len(plan.layers))
+    log.info("Tracing %s", counted(len(plan.layers), "layer"))
     trace, axes = trace_net(reference, read_inputs(plan), free_size=target == "torch")
     if fixed := [name for name, pattern in trace.patterns.items() if not has_free_axis(pattern[:2])]:
         log.warning("The export takes only one batch size for %s", some_of(fixed))
@@ -73,9 +74,10 @@ def export_net(
         else:
             error = write_torch(trace, plan.graph, examples, scratch)
         _publish(scratch, [file for file in files if (scratch / file.name).exists()])
-    log.info("Wrote %s; the largest relative error was %.1e", out, error)
+    log.info("Wrote %s; its largest relative error against the reference net was %.1e", out, error)
     for line in describe(trace):
         log.info("  %s", line)
+    log.info("  It does no preprocessing: no resizing, channel swap or mean subtraction")
     return error
 
 

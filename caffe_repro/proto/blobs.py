@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from caffe_repro.errors import CaffeReproError, StrPath
 from caffe_repro.files import atomic_output, os_errors
 from caffe_repro.proto import kinds, schema, wire
+from caffe_repro.proto.plural import counted
 from caffe_repro.proto.schema import Message, Shape, format_shape
 
 Floats = NDArray[np.float32]
@@ -40,7 +41,7 @@ def from_message(blob: Message, values: Floats | None = None) -> StoredBlob:
     if blob.double_data or values is None:
         values = np.array(blob.double_data or blob.data, np.float32)
     if min(shape, default=0) < 0 or values.size != math.prod(shape):
-        raise ValueError(f"a blob of shape {format_shape(shape)} holds {values.size:,} values")
+        raise ValueError(f"a blob of shape {format_shape(shape)} holds {counted(values.size, 'value')}")
     return StoredBlob(values.reshape(shape), legacy)
 
 

@@ -52,6 +52,12 @@ def checked_head(path: Path) -> bytes:
     return head
 
 
+def is_binary(path: Path) -> bool:
+    """Text has no control bytes, unless it is UTF-16 and says so."""
+    head = checked_head(path)
+    return not head.startswith((b"\xff\xfe", b"\xfe\xff")) and any(byte < 9 or 13 < byte < 26 for byte in head)
+
+
 def kind_of_message(name: str) -> TextKind | None:
     return _TEXT_KINDS.get(name)
 

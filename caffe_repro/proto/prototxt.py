@@ -10,6 +10,8 @@ from caffe_repro.proto import kinds, schema, text, upgrade
 from caffe_repro.proto.positions import Origin, check_limits, scan
 from caffe_repro.proto.schema import Message
 
+_PROTOTXT_FIRST = "give the net's prototxt first"
+
 
 @dataclass(frozen=True)
 class NetFile:
@@ -69,9 +71,11 @@ def read_net_or_solver(path: StrPath) -> NetFile | SolverFile:
 def _read(path: StrPath) -> str:
     with os_errors("read", path):
         size = Path(path).stat().st_size
+    if ".caffemodel" in Path(path).suffixes and kinds.is_binary(Path(path)):
+        raise CaffeReproError("this file holds weights, but a prototxt is expected here", path, _PROTOTXT_FIRST)
     if size > limits.PROTOTXT_BYTES:
         problem = f"at {size:,} bytes it is over the limit for a prototxt, {limits.PROTOTXT_BYTES:,}"
-        raise CaffeReproError(problem, path, hint="if it holds weights, give the net's prototxt first")
+        raise CaffeReproError(problem, path, hint=f"if it holds weights, {_PROTOTXT_FIRST}")
     prototxt = read_text(path)
     check_limits(prototxt, path)
     return prototxt

@@ -5,7 +5,7 @@ from itertools import zip_longest
 from caffe_repro.proto import schema
 from caffe_repro.proto.positions import Origin
 from caffe_repro.proto.schema import Message, enum_name
-from caffe_repro.proto.upgrade_v0 import upgrade_v0_layers
+from caffe_repro.proto.upgrade_v0 import OLD_TRANSFORM_FIELDS, upgrade_v0_layers
 
 _IRREGULAR_V1_TYPES = {
     "ABSVAL": "AbsVal",
@@ -27,7 +27,6 @@ _V1_PARAM_LISTS = {
     "weight_decay": "decay_mult",
 }
 _OLD_TRANSFORM_HOMES = ("data_param", "image_data_param", "window_data_param")
-_OLD_TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
 _SOLVER_TYPES = ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")  # in the old enum's order
 
 
@@ -83,7 +82,7 @@ def _from_v1(v1: Message, origin: Origin) -> Message:
 
 def _old_transform_fields(layer: Message) -> list[tuple[str, str]]:
     homes = [home for home in _OLD_TRANSFORM_HOMES if layer.HasField(home)]
-    return [(home, name) for home in homes for name in _OLD_TRANSFORM_FIELDS if getattr(layer, home).HasField(name)]
+    return [(home, name) for home in homes for name in OLD_TRANSFORM_FIELDS if getattr(layer, home).HasField(name)]
 
 
 def _move_transform_fields(layer: Message) -> None:

@@ -33,7 +33,7 @@ _RENAMED = {
 }
 _KEPT_ON_THE_LAYER = ("name", "blobs", "blobs_lr", "weight_decay", "hdf5_output_param")
 _FOR_ONE_TYPE = {"shuffle": "IMAGE_DATA", "hdf5_output_param": "HDF5_OUTPUT"}  # though other types have such fields
-_TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
+OLD_TRANSFORM_FIELDS = ("scale", "mean_file", "crop_size", "mirror")
 
 
 def upgrade_v0_layers(layers: list[tuple[Message, Origin]]) -> list[tuple[Message, Origin]]:
@@ -78,7 +78,7 @@ def _to_v1(outer: Message, origin: Origin) -> Message:
             continue
         if name in _KEPT_ON_THE_LAYER:
             fields[name] = value
-        elif name in _TRANSFORM_FIELDS:
+        elif name in OLD_TRANSFORM_FIELDS:
             fields.setdefault("transform_param", {})[name] = value
         elif home and name in takes:
             is_per_axis = home == "convolution_param" and name in ("pad", "kernel_size", "stride")

@@ -38,16 +38,10 @@ def inspect_file(
 ) -> Inspection:
     if path.is_dir() or path.suffix in (".mdb", ".tar"):
         return _records(path)
-    if path.is_file() and _is_binary(path):
+    if path.is_file() and kinds.is_binary(path):
         return _binary(path)
     file = read_net_or_solver(path)
     return _solver(file) if isinstance(file, SolverFile) else _net(read_graph(file, phase, stages, level), show_fusion)
-
-
-def _is_binary(path: Path) -> bool:
-    """Text has no control bytes, unless it is UTF-16 and says so."""
-    head = kinds.checked_head(path)
-    return not head.startswith((b"\xff\xfe", b"\xfe\xff")) and any(byte < 9 or 13 < byte < 26 for byte in head)
 
 
 def _binary(path: Path) -> Inspection:

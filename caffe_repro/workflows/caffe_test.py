@@ -1,13 +1,21 @@
 """`caffe test`: the means of a net's outputs over its own data."""
 
 import logging
+from collections.abc import Iterable
 from contextlib import closing
 from itertools import count
+from pathlib import Path
 
 from caffe_repro.data.feed import FeedSetup
 from caffe_repro.fast.module import FastNet
+from caffe_repro.fast.precision import choose_precision
 from caffe_repro.fast.world import World
+from caffe_repro.graph.rewrite import without_idle_inputs
 from caffe_repro.layers.sources import FedSource
+from caffe_repro.net.matching import match_weights
+from caffe_repro.net.plan import plan_net
+from caffe_repro.net.reading import read_graph
+from caffe_repro.proto.weights import read_weights
 from caffe_repro.solver.budget import MemoryBudget
 from caffe_repro.solver.caffe_log import output_lines
 from caffe_repro.solver.streams import Streams
@@ -15,6 +23,16 @@ from caffe_repro.solver.training_pass import Outputs
 from caffe_repro.solver.validation_pass import ValidationPass
 
 log = logging.getLogger(__name__)
+
+
+def load_scored_net(
+    net: Path, weights: Path, stages: Iterable[str], level: int, world: World, precision: str
+) -> FastNet:
+    arithmetic = choose_precision(precision, world.device)
+    graph = read_graph(net, "TEST", stages, level)
+    trimmed = without_idle_inputs(graph)
+    plan = plan_net(trimmed if trimmed.nodes else graph)  # a net of nothing but inputs is for `score` to refuse
+    return FastNet(plan, match_weights(plan, [read_weights(weights)]), device=world.device, precision=arithmetic)
 
 
 def score(net: FastNet, world: World, batches: int | None) -> None:

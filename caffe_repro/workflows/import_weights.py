@@ -16,10 +16,11 @@ from caffe_repro.errors import CaffeReproError
 from caffe_repro.files import read_text, write_text
 from caffe_repro.net.module import save_weights
 from caffe_repro.net.reading import read_plan
+from caffe_repro.proto.plural import counted
 from caffe_repro.proto.prototxt import parse_net
 from caffe_repro.proto.schema import format_shape
 from caffe_repro.vgg import paper
-from caffe_repro.vgg.configs import BLOCK_WIDTHS, weight_layers
+from caffe_repro.vgg.configs import BLOCK_WIDTHS, TOTAL_STRIDE, weight_layers
 from caffe_repro.vgg.nets import deploy_net_text
 from caffe_repro.vgg.variant import Variant
 
@@ -28,7 +29,6 @@ log = logging.getLogger(__name__)
 _CONFIG_BY_DEPTH = {weight_layers(config): config for config in "ABDE"}
 _CLASSIFIERS = (("classifier.0", "classifier.3", "classifier.6"), ("pre_logits.fc1", "pre_logits.fc2", "head.fc"))
 _BATCH_NORM_EPSILON = 1e-5
-_STRIDE = 32
 
 
 @dataclass(frozen=True)
@@ -152,7 +152,9 @@ def _weight_layers(source: _Source, where: str) -> list[tuple[Tensor, Tensor]]:
 
 def _variant(layers: list[tuple[Tensor, Tensor]], where: str) -> Variant:
     if len(layers) not in _CONFIG_BY_DEPTH or layers[0][0].shape[1:] != (3, 3, 3):
-        raise CaffeReproError(f"it has {len(layers)} weight layers, and is not a VGG for colour images", where)
+        raise CaffeReproError(
+            f"it has {counted(len(layers), 'weight layer')}, and is not a VGG for colour images", where
+        )
     positions = layers[-3][0][0].numel() // len(layers[-4][0])
     width = len(layers[0][0]) / BLOCK_WIDTHS[0]
-    return Variant(_CONFIG_BY_DEPTH[len(layers)], len(layers[-1][0]), _STRIDE * math.isqrt(positions), width)
+    return Variant(_CONFIG_BY_DEPTH[len(layers)], len(layers[-1][0]), TOTAL_STRIDE * math.isqrt(positions), width)

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from caffe_repro.fast.precision import Precision
 from caffe_repro.fast.world import World, joined_world
+from caffe_repro.proto.plural import counted
 from caffe_repro.reports.document import Cell, Document
 from caffe_repro.reports.to_html import write_html
 from caffe_repro.reports.training import training_document
@@ -71,10 +72,11 @@ def train(
 
 def _log_setup(solver: Solver) -> None:
     training = solver.training
-    log.info("%s parameters, seed %d", f"{training.net.plan.param_count:,}", solver.seed)
+    log.info("%s, seed %d", counted(training.net.plan.param_count, "parameter"), solver.seed)
     for feed, batch in zip(training.streams.feeds, training.batch_sizes, strict=True):
-        classes = f" in {len(feed.class_names):,} classes" if feed.class_names else ""
-        log.info("%s training samples%s, %d per update", f"{len(feed):,}", classes, batch * solver.settings.iter_size)
+        classes = f" in {counted(len(feed.class_names), 'class')}" if feed.class_names else ""
+        samples = counted(len(feed), "training sample")
+        log.info("%s%s, %d per update", samples, classes, batch * solver.settings.iter_size)
 
 
 class _Reporter:

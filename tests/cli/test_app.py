@@ -60,3 +60,16 @@ def test_the_demo_leaves_a_users_folder_alone(cli):
     Path("demo/train_lmdb").mkdir(parents=True)
     assert "holds other files" in cli("demo", code=1).err
     assert Path("demo/train_lmdb").exists()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "mean absent taken",
+        "classify absent absent absent --score-map taken",
+        "reproduce --train-data absent --val-data absent --out study --html taken",
+    ],
+)
+def test_an_unwritable_output_is_refused_before_the_work(cli, command):
+    Path("taken").mkdir()
+    assert "taken: cannot write" in cli(*command.split(), code=1).err

@@ -210,3 +210,9 @@ def test_a_signal_has_the_effect_that_its_flag_names():
     stopped, advice, done = messages(Path("log.txt").read_text(), "Optimization stopped early.")
     assert (stopped, done) == ("Optimization stopped early.", "Optimization Done.")
     assert Path(re.search(r"-snapshot (\S+),", advice)[1]).exists()
+
+
+def test_test_passes_over_an_input_that_nothing_reads(cli):
+    plain = cli(*TEST, "-each-once").err
+    write_net(extra='layer { name: "idle" type: "Input" top: "idle" input_param { shape { dim: 1 } } }')
+    assert messages(cli(*TEST, "-each-once").err, "Running for") == messages(plain, "Running for")

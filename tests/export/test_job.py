@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from caffe_repro import load_net
 from caffe_repro.errors import CaffeReproError
 from caffe_repro.export import run_alone
 from caffe_repro.export.job import export_net
@@ -115,3 +116,12 @@ def test_a_layer_that_branches_on_the_batch_size_fixes_it(export, net_with_own_l
     assert "(Own): its steps change" in caplog.text
     with pytest.raises(ValueError, match=r"must have \(1, 2\)"):
         module(torch.ones(200, 2))
+
+
+def test_the_command_says_how_to_check_against_caffe_and_catches_swapped_files(cli):
+    Path("my net.prototxt").write_text(TRAIN_VAL)
+    load_net("my net.prototxt", input_shapes={"data": (2, 5), "label": (2,)}).save("net.caffemodel")
+    options = ("--to", "torch", "--out", "out", "--input-shape", "data=2x5")
+    assert "holds weights" in cli("export", "net.caffemodel", "my net.prototxt", *options, code=1).err
+    log = cli("export", "my net.prototxt", "net.caffemodel", *options).err
+    assert log.endswith("caffe-repro verify layers 'my net.prototxt' net.caffemodel --input-shape=data=2x5\n")

@@ -44,6 +44,7 @@ def classify(
     from caffe_repro.evaluate.score_map import write_score_map
     from caffe_repro.reports.evaluation import classification_report
 
+    console.check_writable(score_map, html)
     records = scoring.loose_images(images)
     chosen = scoring.preprocessing(preprocess, mean, input_scale)
     with scoring.loaded([net, weights], records, chosen, device, precision, allow_python, labels) as ((model,), world):

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from caffe_repro.cli import console, options
+from caffe_repro.proto.plural import counted
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,7 @@ def evaluate(
     records = open_records(data, root)
     with scoring.loaded(files, records, chosen, device, precision, allow_python, labels) as (models, world):
         passes = protocol.plan_passes(models, records, method, scale_lists)
-        log.info("%s images: %s", f"{len(records):,}", protocol.describe(passes))
+        log.info("%s: %s", counted(len(records), "image"), protocol.describe(passes))
         result = protocol.evaluate(records, passes, world, Tuning(batch_size, workers, allow_upscaling), console.track)
     if world.is_leader:
         console.report(*evaluation_report(str(data), passes, result), json, markdown, html)

@@ -1,9 +1,13 @@
+import logging
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from caffe_repro.cli import options
+
+log = logging.getLogger(__name__)
 
 
 def export(
@@ -30,3 +34,6 @@ def export(
     export_net(
         net, weights, to, out, outputs=output or (), input_shapes=shapes, stages=stages or (), level=level, force=force
     )
+    same_net = [str(net), str(weights), *(f"--input-shape={text}" for text in input_shapes or ())]
+    same_net += [*(f"--stage={stage}" for stage in stages or ()), *([f"--level={level}"] if level else [])]
+    log.info("To check the reference net against real Caffe: caffe-repro verify layers %s", shlex.join(same_net))

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from caffe_repro.cli import console, options
+from caffe_repro.proto.plural import counted
 
 log = logging.getLogger(__name__)
 
@@ -42,5 +43,5 @@ def make_lmdb(
     how = conversion.Conversion(resize_short, size, raw, gray, shuffle, seed, check_size, skip_bad, workers)
     files = open_image_files(source, root, devkit)
     count = conversion.make_lmdb(files, out, how, console.track)
-    classes = f" in {len(files.class_names):,} classes" if files.class_names else ""
-    log.info("Wrote %s records%s to %s", f"{count:,}", classes, out)
+    classes = f" in {counted(len(files.class_names), 'class')}" if files.class_names else ""
+    log.info("Wrote %s%s to %s", counted(count, "record"), classes, out)

@@ -26,6 +26,7 @@ def mean(
     from caffe_repro.proto.blobs import write_mean_file
     from caffe_repro.reports.color_statistics import color_report
 
+    console.check_writable(out, html)
     statistics = measure(open_records(data, root), with_image=out is not None, track=console.track)
     if out and statistics.mean_image is not None:
         write_mean_file(out, statistics.mean_image)

@@ -57,6 +57,7 @@ def reproduce(
     from caffe_repro.workflows.study import estimate, report, run
     from caffe_repro.workflows.study.design import Design, Study
 
+    console.check_writable(html)
     design = Design(
         str(train_data.resolve()),
         str(val_data.resolve()),

@@ -19,7 +19,7 @@ def time(
     level: options.Level = 0,
     stage: caffe_tool.Stage = None,
     log_dir: caffe_tool.LogDir = None,
-    allow_python: caffe_tool.AllowPython = False,
+    allow_python: options.AllowPython = False,
 ) -> None:
     """Time each layer as `caffe time` does, with its flags (one dash or two) and its log.
 

@@ -28,7 +28,7 @@ def train(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Write here, not to snapshot_prefix.")] = None,
     keep: Annotated[int | None, typer.Option(min=1, metavar="N", help="Keep only the newest N snapshots.")] = None,
     precision: options.Precision = None,
-    allow_python: caffe_tool.AllowPython = False,
+    allow_python: options.AllowPython = False,
 ) -> None:
     """Train as `caffe train` does, with its flags (one dash or two) and its log.
 
