@@ -65,7 +65,9 @@ def _ticks(values: Sequence[float], label: Callable[[float], str], least_step: f
     power = 10 ** math.floor(math.log10(rough))
     step = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
     first = math.floor(low / step + 1e-6)
-    last = max(math.ceil(high / step - 1e-6), first + 1)
+    last = math.ceil(high / step - 1e-6)
+    if first >= last:  # a constant is drawn across the middle, unless that would take the axis below 0
+        first, last = first - (first != 0), first + 1
     return {index * step: label(index * step) for index in range(first, last + 1)}
 
 

@@ -17,9 +17,10 @@ def color_report(source: Path, statistics: ColorStatistics) -> tuple[Document, d
             zip(statistics.eigenvalues, for_color_shift, statistics.eigenvectors, strict=True), start=1
         )
     ]
+    order = " (BGR)" if len(statistics.mean_pixel) == 3 else ""
     blocks = (
-        Facts({"Records": statistics.records, "Mean pixel (BGR)": _listed(statistics.mean_pixel, 3)}),
-        Table(("Component", "Variance", "Eigenvalue for color_shift", "Eigenvector (BGR)"), rows),
+        Facts({"Records": statistics.records, f"Mean pixel{order}": _listed(statistics.mean_pixel, 3)}),
+        Table(("Component", "Variance", "Eigenvalue for color_shift", f"Eigenvector{order}"), rows),
     )
     data = {
         "records": statistics.records,

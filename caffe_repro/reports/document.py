@@ -51,6 +51,7 @@ Block = Heading | Paragraph | Facts | Table | Figure
 class Document:
     title: str
     blocks: Sequence[Block]
+    summary: Sequence[Block] = ()  # where the eye lands: at the top of a page, and at the end of text
 
 
 def cell_text(cell: Cell) -> str:

@@ -84,7 +84,7 @@ def _net(graph: Graph, show_fusion: bool) -> Inspection:
         data |= {"blobs": dict.fromkeys(graph.blobs), "params": None, "param_count": None, "note": note}
         data["layers"] = [{"name": node.name, "type": node.type} for node in graph.nodes]
         table = Table(("Layer", "Type", "Bottoms", "Tops"), rows, text_columns=4)
-        return Inspection(data, Document(title, [table, Paragraph(note)]))
+        return Inspection(data, Document(title, [table], [Paragraph(note)]))
 
     layers = summarize(plan)
     work = sum(layer.multiply_accumulates for layer in layers)
@@ -99,13 +99,13 @@ def _net(graph: Graph, show_fusion: bool) -> Inspection:
     blocks = convolution_blocks(plan, [*graph.outputs, *plan.loss_weights])
     data["fused"] = [[planned.node.name for planned in block] for block in blocks]
     fused = Table(("Run as one step; every other layer runs alone",), [(" + ".join(names),) for names in data["fused"]])
-    return Inspection(data, Document(title, [layer_table(layers), *([fused] if show_fusion else []), totals]))
+    return Inspection(data, Document(title, [layer_table(layers), *([fused] if show_fusion else [])], [totals]))
 
 
 def _solver(solver: SolverFile) -> Inspection:
     definition = solver.definition
     settings = json_format.MessageToDict(definition, preserving_proto_field_name=True)
-    rows = [(name, "(written inline)" if name.endswith("net_param") else str(v)) for name, v in settings.items()]
+    rows = [(name, "(written inline)" if name.endswith("net_param") else _setting(v)) for name, v in settings.items()]
     blocks: list[Block] = [Table(("Setting", "Value"), rows, text_columns=2)]
     for written in filter(None, (definition.net, definition.train_net, *definition.test_net)):
         try:
@@ -116,6 +116,15 @@ def _solver(solver: SolverFile) -> Inspection:
     return Inspection({"kind": "solver", "type": definition.type, "settings": settings}, document)
 
 
+def _setting(value: Any) -> str:
+    """Much as prototxt spells it."""
+    if isinstance(value, dict):
+        return " ".join(["{", *(f"{name}: {_setting(inner)}" for name, inner in value.items()), "}"])
+    if isinstance(value, list):
+        return ", ".join(map(_setting, value))
+    return value if isinstance(value, str) else str(value).lower().removesuffix(".0")
+
+
 def _weights(path: Path) -> Inspection:
     weights = read_weights(path)
     shapes = {layer.name: [blob.values.shape for blob in layer.blobs] for layer in weights.layers if layer.blobs}
@@ -124,7 +133,7 @@ def _weights(path: Path) -> Inspection:
     total = sum(counts.values())
     data = {"kind": "weights", "params": shapes, "param_count": total, "class_names": weights.class_names}
     facts = Facts({"Parameters": total, "Class names": len(weights.class_names) or "none"})
-    return Inspection(data, Document(f"Weights {path.name}", [table, facts]))
+    return Inspection(data, Document(f"Weights {path.name}", [table], [facts]))
 
 
 def _state(path: Path) -> Inspection:

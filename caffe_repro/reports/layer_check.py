@@ -3,6 +3,7 @@
 import math
 import sys
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 from caffe_repro.errors import some_of
@@ -41,7 +42,7 @@ def comparison_document(comparison: Comparison) -> Document:
         net_figure(comparison),
         _array_table(comparison),
     ]
-    return Document(f"{comparison.net} against {comparison.against}", blocks)
+    return Document(f"{Path(comparison.net).name} against {comparison.against}", blocks)
 
 
 def _findings(comparison: Comparison) -> list[Paragraph]:

@@ -8,9 +8,10 @@ from caffe_repro.verify.comparison import Aspect, Comparison, LayerResult
 
 ASPECTS: dict[Aspect, str] = {"forward": "Own forward", "gradient": "Own gradient", "end to end": "End-to-end"}
 
-_ROW, _LANE, _TOP = 22, 14, 66
+_ROW, _LANE, _TOP = 22, 14, 76
+_LETTER = 8  # the width of a wide one
 _WIDEST_GRAPH = 110
-_LONGEST_NAME = 28
+_LONGEST_NAME, _LONGEST_TYPE = 28, 18
 _DECADES = 4  # on either side of the tolerance, from the palest colour to the strongest
 
 
@@ -24,30 +25,37 @@ def net_figure(comparison: Comparison) -> Figure:
     spacing = min(_LANE, _WIDEST_GRAPH / (max(lanes) + 1))
     points = [(round(10 + lane * spacing, 1), _TOP + row * _ROW) for row, lane in enumerate(lanes)]
     first = comparison.first_divergence
+    captions = [(_tail(layer.name, _LONGEST_NAME), _tail(layer.type, _LONGEST_TYPE)) for layer in layers]
     rows = [
         {
             "point": point,
             "layer": layer,
-            "label": layer.name if len(layer.name) <= _LONGEST_NAME else "…" + layer.name[1 - _LONGEST_NAME :],
+            "label": label,
+            "type": type_name,
             "is_first": layer is first,
             "cells": [(error_text(layer.worst(a)), _colour(layer.worst(a), tolerance)) for a in ASPECTS],
         }
-        for point, layer in zip(points, layers, strict=True)
+        for point, layer, (label, type_name) in zip(points, layers, captions, strict=True)
     ]
     edges = [
         _edge(points[source], end) for end, layer in zip(points, layers, strict=True) for source in layer.inputs_from
     ]
-    legend = [(f"{tolerance * 10**power:.0e}", _colour(tolerance * 10**power, tolerance)) for power in range(-4, 5)]
+    legend = [(f"{tolerance * 10**power:.0e}", _colour(tolerance * 10**power, tolerance)) for power in range(-4, 5, 2)]
     values = {
         "rows": rows,
         "edges": edges,
         "legend": legend,
-        "titles": list(ASPECTS.values()),
+        "titles": [title.replace("-", " ").rsplit(maxsplit=1) for title in ASPECTS.values()],
         "left": max(x for x, _ in points) + 14,
+        "caption_width": _LETTER * (2 + max(len(label + type_name) for label, type_name in captions)),
         "top": _TOP,
         "height": _TOP + len(layers) * _ROW,
     }
     return Figure("The net, coloured by error", "layer_errors.svg", {**values})
+
+
+def _tail(text: str, most: int) -> str:
+    return text if len(text) <= most else "…" + text[1 - most :]
 
 
 def _lanes(layers: Sequence[LayerResult]) -> list[int]:

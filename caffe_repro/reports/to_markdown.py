@@ -9,7 +9,7 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&]|(?<![^\W_])_|_(?![^\W_])")  # an underscor
 
 
 def markdown(document: Document) -> str:
-    parts = [f"# {_escaped(document.title)}", *filter(None, map(_block, document.blocks))]
+    parts = [f"# {_escaped(document.title)}", *filter(None, map(_block, (*document.blocks, *document.summary)))]
     return "\n\n".join(parts) + "\n"
 
 

@@ -17,7 +17,7 @@ def show(document: Document, console: Console) -> None:
         console.print(Text(text, style), soft_wrap=True)
 
     line(_plain(document.title), "bold")
-    for block in document.blocks:
+    for block in (*document.blocks, *document.summary):
         match block:
             case Heading():
                 line("\n" + _plain(block.text), "bold")

@@ -48,3 +48,18 @@ def test_names_stay_text(cli):
     assert "<img" not in Path("net.html").read_text()
     assert "&lt;img" in Path("net.html").read_text()
     assert r"\<img src=x onerror=alert(1)\>\|\[bold\]" in cli("inspect", "net.prototxt", "--markdown").out
+
+
+def test_totals_open_a_page_and_close_text(cli):
+    cli("gen-prototxt", "--config", "A")
+    text = cli("inspect", "vgg_a_deploy.prototxt", "--html", "net.html").out
+    page = Path("net.html").read_text()
+    assert text.index("132,863,336") > text.index("fc8")
+    assert page.index("132,863,336") < page.index("conv1_1")
+
+
+def test_a_solvers_settings_are_spelt_as_in_prototxt(cli):
+    cli("gen-prototxt", "--config", "A")
+    rows = [" ".join(line.split()) for line in cli("inspect", "vgg_a_solver.prototxt").out.splitlines()]
+    plateau = "plateau { patience_epochs: 5 min_gain: 0.001 max_drops: 3 }"
+    assert {"test_iter 1000", "test_initialization false", plateau} <= set(rows)
