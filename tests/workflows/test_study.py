@@ -92,3 +92,12 @@ def test_two_methods_must_beat_the_better_one_to_complement_each_other():
     misses = {row: np.arange(100) < wrong[row.protocol] for row in ROWS if row.table == "5"}
     finding = judge(CLAIMS[3], misses)
     assert (finding.verdict, finding.gain) == ("did not hold", pytest.approx(-0.01))
+
+
+def test_the_estimate_gains_from_frozen_layers_and_not_from_processes_on_one_cpu(cli, monkeypatch):
+    monkeypatch.setattr("caffe_repro.workflows.study.estimate._macs_per_second", lambda *_, **__: 1e6)
+    command = (*STUDY, "plan", "--dry-run", "--json", "--device", "cpu", "--fine-tune-iter", 1000)
+    alone, shared = (json.loads(cli(*command, "--gpus", count).out) for count in (1, 8))
+    assert shared == alone
+    seconds = {stage["stage"]: stage["seconds"] for stage in alone["stages"]}
+    assert seconds["vgg_d_jitter_fc_only"] < 0.6 * seconds["vgg_d_s384"]

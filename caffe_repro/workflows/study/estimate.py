@@ -15,12 +15,13 @@ from caffe_repro.net.plan import Plan
 from caffe_repro.net.reading import read_plan
 from caffe_repro.net.summary import summarize
 from caffe_repro.proto.prototxt import parse_net
-from caffe_repro.reports.document import Document, Facts, Paragraph, Table
+from caffe_repro.reports.document import Cell, Document, Facts, Paragraph, Table
 from caffe_repro.vgg.nets import deploy_net_text
 from caffe_repro.vgg.results import Stage
 from caffe_repro.workflows.study.design import Scoring, Study
 
 _TYPICAL_ASPECT = 4 / 3
+_FORWARD_SHARE = 1 / 3  # of a training step; frozen convolutions have no backward pass
 _MACS_TO_TIME = {"cuda": 1e12, "cpu": 3e10}  # enough to fill the device, and still over in seconds
 
 
@@ -30,8 +31,9 @@ def plan_report(
     design = study.design
     plans = {stage: read_plan(parse_net(deploy_net_text(design.variant(stage)))) for stage in study.stages}
     deepest = max(plans.values(), key=_macs)
-    train_speed = processes * _macs_per_second(deepest, device, training, design.batch_size, backward=True)
-    score_speed = processes * _macs_per_second(deepest, device, scoring, design.batch_size, backward=False)
+    gpus = processes if device.type == "cuda" else 1  # on a CPU the processes share the same cores
+    train_speed = gpus * _macs_per_second(deepest, device, training, design.batch_size, backward=True)
+    score_speed = gpus * _macs_per_second(deepest, device, scoring, design.batch_size, backward=False)
     train_images, val_images = len(open_records(design.train_data)), len(open_records(design.val_data))
 
     stages: list[dict[str, Any]] = []
@@ -39,28 +41,43 @@ def plan_report(
         samples = 0 if study.final_weights(stage).exists() else design.iterations(stage) * design.batch_size
         views = sum(_crops(s, design.crop) for s in study.scorings_of(stage) if not study.scores_file(s).exists())
         tests = val_images * (views + samples / train_images)
+        share = _FORWARD_SHARE if stage.only_fc else 1
         stages.append(
             {
                 "stage": stage.name,
                 "starts_from": _start(stage, design.init),
                 "iterations": samples // design.batch_size,
-                "seconds": _macs(plan) * (samples / train_speed + tests / score_speed),
+                "seconds": _macs(plan) * (share * samples / train_speed + tests / score_speed),
             }
         )
     total = sum(stage["seconds"] for stage in stages)
     scores = sum(len(study.scorings_of(stage)) for stage in plans) * val_images * design.classes
     disk = FLOAT_BYTES * (sum(plan.param_count for plan in plans.values()) + 6 * deepest.param_count + scores)
     rows = [(s["stage"], s["starts_from"], s["iterations"] or "done", _duration(s["seconds"])) for s in stages]
-    blocks = (
-        Table(("Stage", "Starts from", "Iterations, at most", "Estimated time"), rows, text_columns=2),
-        Facts({"Rows to score": len(study.rows), "Estimated time": _duration(total), "Disk": format_bytes(disk)}),
-        Paragraph(
-            f"The estimate scales a few timed passes on {device} by each stage's multiply-accumulates. It takes the "
-            "data to load as fast as it is used, and every stage to run to its last iteration; the plateau rule "
-            "usually ends one sooner."
-        ),
+    table = Table(("Stage", "Starts from", "Iterations, at most", "Estimated time"), rows, text_columns=2)
+    totals: dict[str, Cell] = {
+        "Training images": train_images,
+        "Validation images": val_images,
+        "Classes": design.classes,
+        "Rows to score": len(study.rows),
+        "Estimated time": _duration(total),
+        "Disk": format_bytes(disk),
+    }
+    document = Document("Plan of the VGG study", [table], [Facts(totals), _assumptions(device, training, processes)])
+    return document, {"stages": stages, "seconds": total, "disk_bytes": disk}
+
+
+def _assumptions(device: torch.device, training: Precision, processes: int) -> Paragraph:
+    text = (
+        f"The estimate scales a few timed passes in {training} on {device} by each stage's multiply-accumulates. It "
+        "takes the data to load as fast as it is used, and every stage to run to its last iteration; the plateau rule "
+        "usually ends one sooner."
     )
-    return Document("Plan of the VGG study", blocks), {"stages": stages, "seconds": total, "disk_bytes": disk}
+    if device.type != "cuda":
+        text += " It says nothing about a GPU, whatever --gpus is: for that, run this command on a machine with one."
+    elif processes > 1:
+        text += f" It takes {processes} GPUs to be {processes} times as fast as one, which is the best case."
+    return Paragraph(text)
 
 
 def _start(stage: Stage, init: str) -> str:
@@ -99,7 +116,7 @@ def _macs_per_second(
 
 
 def _duration(seconds: float) -> str:
-    for unit, length in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+    for unit, length in (("years", 365.25 * 86400), ("days", 86400), ("hours", 3600), ("minutes", 60)):
         if seconds >= 2 * length:
             return f"{seconds / length:,.1f} {unit}"
     return f"{seconds:.0f} seconds"
