@@ -57,6 +57,11 @@ def did_you_mean(name: str, known: Iterable[str]) -> str | None:
     return f'did you mean "{by_lower_case[nearest[0]]}"?' if nearest else None
 
 
+def counted(count: int, noun: str) -> str:
+    """Such as "1 class" and "1,000 classes". For regular nouns."""
+    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch', 'x')) else 's'}"
+
+
 def some_of(names: Iterable[object], most: int = 6) -> str:
     """A list short enough for a message."""
     texts = [str(name) for name in names]

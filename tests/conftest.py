@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 from pathlib import Path
 from typing import NamedTuple
 
@@ -95,6 +96,8 @@ def cli(capsys):
         assert result.code == code, result.err
         return result
 
+    on_termination = signal.getsignal(signal.SIGTERM)
     yield run
+    signal.signal(signal.SIGTERM, on_termination)  # forked workers would inherit the handler, and might outlive it
     logger = logging.getLogger("caffe_repro")
     logger.handlers, logger.propagate = [], True

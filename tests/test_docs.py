@@ -23,7 +23,7 @@ from caffe_repro.data.opening import open_image_files
 from caffe_repro.layers.registry import LAYER_TYPES
 from caffe_repro.vgg.generate import write_files
 from caffe_repro.vgg.variant import Variant
-from tests.data.test_listings import ilsvrc  # noqa: F401 - a fixture
+from tests.support.ilsvrc import write_archives
 from tests.support.images import write_tree
 from tests.support.small_nets import layer_text
 from tests.support.training import write_solver
@@ -95,6 +95,7 @@ def _write_stand_ins():
         tree = write_tree(Path("photos", split), per_class=1, size=(40, 50), classes="abcdefghij", suffix=".jpg")
         for database in (f"data/{split}_lmdb", f"{split}_lmdb"):
             make_lmdb(open_image_files(tree), Path(database), Conversion())
+    write_archives()
     shutil.copy("photos/val/a/000.jpg", "cat.jpg")
     Path("train.txt").write_text("train/a/000.jpg 0\ntrain/b/000.jpg 1\n")
 
@@ -128,7 +129,7 @@ def stand_ins(tmp_path_factory):
 
 
 @pytest.fixture
-def _a_readers_folder(stand_ins, ilsvrc, monkeypatch):  # noqa: F811
+def _a_readers_folder(stand_ins, monkeypatch):
     shutil.copytree(stand_ins, Path.cwd(), dirs_exist_ok=True)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda _, name: f"hub/{name}")
     monkeypatch.syspath_prepend(Path("model").absolute())

@@ -10,8 +10,7 @@ import typer
 from typer.core import TyperCommand
 
 from caffe_repro.cli import console
-from caffe_repro.errors import CaffeReproError
-from caffe_repro.proto.plural import counted
+from caffe_repro.errors import CaffeReproError, counted
 
 Model = Annotated[Path, typer.Option(metavar="FILE", help="The net's prototxt.")]
 Gpu = Annotated[str | None, typer.Option(metavar="IDS", help="0, or 0,1, or all. Only train uses more than one.")]

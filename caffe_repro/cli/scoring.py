@@ -11,7 +11,7 @@ import typer
 from caffe_repro.cli import options
 from caffe_repro.data.image_files import Entry, ImageFiles, is_image_name
 from caffe_repro.data.records import Records
-from caffe_repro.errors import CaffeReproError
+from caffe_repro.errors import CaffeReproError, counted
 from caffe_repro.evaluate.model import Model, load_model
 from caffe_repro.evaluate.preprocessing import Preprocessing
 from caffe_repro.fast.precision import choose_precision
@@ -19,7 +19,6 @@ from caffe_repro.fast.world import World, joined_world
 from caffe_repro.files import read_text, write_array
 from caffe_repro.layers.python_layer import python_layers_allowed
 from caffe_repro.proto.blobs import Floats
-from caffe_repro.proto.plural import counted
 
 log = logging.getLogger(__name__)
 

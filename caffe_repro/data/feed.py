@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
 
-PendingBatch = Callable[[], list[Tensor]]
+PendingBatch = Callable[[], list[Any]]  # tensors, or Crops where the setup allows them
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,7 @@ class FeedSetup:
     ignored_label: int | None = None
     class_names: tuple[str, ...] = ()  # the model's, if it has any yet
     allow_upscaling: bool = False
+    gives_crops: bool = False  # a Net takes them in place of a tensor
 
 
 class Feed(ABC):

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from caffe_repro.data import images, sampling
-from caffe_repro.data.augment import Augmenter
+from caffe_repro.data.augment import Augmenter, Crops
 from caffe_repro.data.feed import Feed, FeedSetup, PendingBatch
 from caffe_repro.data.images import BadImageError, Image
 from caffe_repro.data.records import LabelMap, Records
@@ -83,7 +83,7 @@ class ImageFeed(Feed):
             for start in range(0, count, _SAMPLES_PER_TASK)
         ]
 
-        def finish() -> list[Tensor]:
+        def finish() -> list[Tensor | Crops]:
             for task in tasks:
                 task.result()
             return self._finish(batch)
@@ -114,7 +114,7 @@ class ImageFeed(Feed):
                     )
             crops[row], offsets[row], labels[row] = crop, (top, left), self._to_class(index, label)
 
-    def _finish(self, batch: _HostBatch) -> list[Tensor]:
+    def _finish(self, batch: _HostBatch) -> list[Tensor | Crops]:
         transform = self._transform
         offsets = shifts = flips = None
         if transform.mean_image is not None:
@@ -125,7 +125,8 @@ class ImageFeed(Feed):
             shifts = self._upload(torch.from_numpy(host_shifts).float())
         if transform.mirror:  # in TEST too, as in Caffe
             flips = self._upload(torch.from_numpy(batch.draws.flip))
-        return [self._augment(self._upload(batch.crops), offsets, shifts, flips), self._upload(batch.labels)]
+        augment = self._augment.deferred if self._setup.gives_crops else self._augment
+        return [augment(self._upload(batch.crops), offsets, shifts, flips), self._upload(batch.labels)]
 
 
 def check_scale(records: Records, side: int, allow_upscaling: bool) -> None:

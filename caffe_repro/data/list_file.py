@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from caffe_repro.data.image_files import Entry, ImageFiles, is_image_name
@@ -15,12 +16,12 @@ _INTEGER = re.compile(r"([-+]?[0-9]{1,10})(\.0*)?")
 _LABEL_RANGE = range(-(2**31), 2**31)
 
 
-def read_list(path: Path, root: Path | None = None) -> ImageFiles:
-    """Without `root`, names are relative to the working folder or, failing that, to the list's."""
-    entries = parse_list(read_text(path), path)
-    if root is None:
-        root = Path() if any(Path(entry.name).is_file() for entry in entries[:10]) else path.parent
-    return ImageFiles(path, root, entries)
+def read_list(path: Path, roots: Sequence[Path] = (), prefix: str = "") -> ImageFiles:
+    """Names start from the first of `roots` that has the files; by default the working folder, or the list's own."""
+    entries = [entry._replace(name=prefix + entry.name) for entry in parse_list(read_text(path), path)]
+    roots = roots or (Path(), path.parent)
+    found = (root for root in roots if any((root / entry.name).is_file() for entry in entries[:10]))
+    return ImageFiles(path, next(found, roots[-1]), entries)
 
 
 def parse_list(text: str, path: Path) -> list[Entry]:

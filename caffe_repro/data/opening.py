@@ -49,4 +49,4 @@ def open_image_files(path: Path, root: Path | None = None, devkit: Path | None =
         return read_tree(path)
     if path.suffix in ARCHIVE_SUFFIXES:
         return read_archive(path, devkit)
-    return read_list(path, root)
+    return read_list(path, [root] if root else ())

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from caffe_repro.data.imagenet import SYNSET
 from caffe_repro.data.images import BadImageError, Color, Image
-from caffe_repro.errors import CaffeReproError, Location, some_of
+from caffe_repro.errors import CaffeReproError, Location, counted, some_of
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class LabelMap:
         self._by_name = _match_names(records, class_names) if records.class_names and class_names else None
         if classes is not None and self._by_name is None and len(records.class_names) > classes:
             raise CaffeReproError(
-                f"the data has {len(records.class_names)} classes, but the net has {classes} outputs",
+                f"the data has {len(records.class_names)} classes, but the net has {counted(classes, 'output')}",
                 records.path,
                 hint=f"give the last layer num_output: {len(records.class_names)} (gen-prototxt: --classes)",
             )

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,6 +18,7 @@ from caffe_repro.data.upload import Uploader
 from caffe_repro.evaluate.model import Model
 from caffe_repro.evaluate.padding import tolerates_padding
 from caffe_repro.evaluate.views import Pass, View
+from caffe_repro.fast.precision import is_reduced
 from caffe_repro.fast.world import World
 from caffe_repro.net.memory import format_bytes
 from caffe_repro.net.splitting import activation_bytes
@@ -90,7 +92,7 @@ class _Batcher:
         self._memory = world.usable_memory()
         self._batch_bytes = min(_BATCH_BYTES["cuda" if on_gpu else "cpu"], self._memory // 3)
         self._bytes_per_pixel = {
-            each.model: activation_bytes(each.model.net.plan, False, each.model.net.precision == "bf16")
+            each.model: activation_bytes(each.model.net.plan, False, is_reduced(each.model.net.precision))
             / math.prod(each.model.input_shape[1:])
             for each in passes
         }
@@ -150,7 +152,7 @@ class _Batcher:
         weights = self._upload(torch.tensor(queue.weights)).view(-1, *[1] * (rows.ndim - 1))
         self.results[target].index_add_(0, self._upload(torch.tensor(queue.images)), rows * weights)
 
-    def _input(self, model: Model, views: list[View], size: Sequence[int], is_dense: bool) -> Tensor:
+    def _input(self, model: Model, views: list[View], size: Sequence[int], is_dense: bool) -> Any:
         first = views[0].pixels
         dtype = torch.uint8 if first.dtype == np.uint8 else torch.float32
         host = self._upload.empty(len(views), *size, first.shape[2], dtype=dtype)
@@ -162,4 +164,4 @@ class _Batcher:
             return model.augment(self._upload(host))
         offsets = self._upload(torch.tensor([view.offset for view in views]))
         flips = self._upload(torch.tensor([view.is_flipped for view in views]))
-        return model.augment(self._upload(host), offsets, flips=flips)
+        return model.augment.deferred(self._upload(host), offsets, flips=flips)

@@ -66,9 +66,9 @@ class DenseNet(FastNet):
         return self.compute({name: self._cleared(batch, value)}, [output])[output]
 
     def steps(self, keep: Collection[Value]) -> list[Step]:
-        # Padding must be cleared before it is pooled, so pooling does not fuse with what comes before it.
-        pooled = [node.bottoms[0] for node in self.plan.graph.nodes if node.type == "Pooling"]
-        return [self._clearing(step) for step in super().steps({*keep, *pooled})]
+        # Padding must be cleared before anything slides over it, so no fused step may go on past such a value.
+        slid_over = [node.bottoms[0] for node in self.plan.graph.nodes if node.type in ("Pooling", "Convolution")]
+        return [self._clearing(step) for step in self.fused_steps({*keep, *slid_over})]
 
     def _clearing(self, step: Step) -> Step:
         def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:

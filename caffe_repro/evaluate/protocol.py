@@ -11,7 +11,7 @@ from caffe_repro.data.database import Database
 from caffe_repro.data.image_feed import check_scale
 from caffe_repro.data.imagenet import imagenet_class_names, is_synset
 from caffe_repro.data.records import LabelMap, Records, class_identity
-from caffe_repro.errors import CaffeReproError, some_of
+from caffe_repro.errors import CaffeReproError, counted, some_of
 from caffe_repro.evaluate.engine import Tuning, run_passes
 from caffe_repro.evaluate.model import Model
 from caffe_repro.evaluate.views import Method, Pass, Scale
@@ -41,7 +41,8 @@ def plan_passes(
     """Members weigh the same, and so do a member's methods and its scales. `scales` has one list, or one per model."""
     if len(scales) not in (0, 1, len(models)):
         raise CaffeReproError(
-            f"--scales is given {len(scales)} times for {len(models)} nets", hint="give it once, or once per net"
+            f"--scales is given {len(scales)} times for {counted(len(models), 'net')}",
+            hint="give it once, or once per net",
         )
     passes = []
     for index, model in enumerate(models):

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
-from caffe_repro.errors import CaffeReproError, StrPath, some_of
+from caffe_repro.errors import CaffeReproError, StrPath, counted, some_of
 from caffe_repro.export.checking import make_examples
 from caffe_repro.export.free_axes import has_free_axis
 from caffe_repro.export.scope import plan_export, read_inputs
@@ -19,7 +19,6 @@ from caffe_repro.files import atomic_output, os_errors
 from caffe_repro.net.matching import match_weights
 from caffe_repro.net.module import Net
 from caffe_repro.net.reading import read_graph
-from caffe_repro.proto.plural import counted
 from caffe_repro.proto.prototxt import NetFile
 from caffe_repro.proto.schema import Shape
 from caffe_repro.proto.weights import read_weights

@@ -1,12 +1,11 @@
 """What follows a convolution and its ReLU: the pooling, and the gradients of both. Tensors are channels-last."""
 
-import os
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from caffe_repro.errors import CaffeReproError
+from caffe_repro.fast import opt_in
 
 POOL = ((2, 2), (2, 2), (0, 0), (1, 1), True)  # kernel, stride, padding, dilation, and rounding up
 
@@ -37,10 +36,8 @@ class _Stock:
 
 
 def epilogue_for(y: Tensor) -> Epilogue:
-    if os.environ.get("CAFFE_REPRO_TRITON") != "1":
+    if not (opt_in.wants_triton() and opt_in.runs_kernels(y.device)):
         return _Stock()
-    try:
-        from caffe_repro.fast import kernels
-    except ModuleNotFoundError as error:
-        raise CaffeReproError("CAFFE_REPRO_TRITON is set, but Triton is not installed") from error
-    return kernels if kernels.suits(y) else _Stock()
+    from caffe_repro.fast.kernels import epilogue
+
+    return epilogue if epilogue.suits(y) else _Stock()

@@ -11,7 +11,7 @@ import torch
 import torch.multiprocessing as mp
 
 from caffe_repro.data.parallel import usable_cores
-from caffe_repro.errors import CaffeReproError
+from caffe_repro.errors import CaffeReproError, counted
 from caffe_repro.fast.world import RENDEZVOUS_VARIABLE, launched_size
 
 _SECONDS_TO_LET_OTHERS_FAIL = 5
@@ -26,7 +26,7 @@ def launch(count: int | None, device_name: str | None, work: Callable[[], object
         raise CaffeReproError(f"--gpus cannot go with --device {device_name}", hint="choose with CUDA_VISIBLE_DEVICES")
     if device_name != "cpu" and count > torch.cuda.device_count():
         raise CaffeReproError(
-            f"{count} GPUs were asked for, and torch sees {torch.cuda.device_count()}",
+            f"--gpus asks for {count}, and torch sees {counted(torch.cuda.device_count(), 'GPU')}",
             hint="with --device cpu the processes run on the CPU",
         )
     if count == 1:

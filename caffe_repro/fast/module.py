@@ -6,11 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from caffe_repro.fast.fusion import fuse
-from caffe_repro.fast.precision import Precision, in_bf16, set_tf32
+from caffe_repro.fast import opt_in
+from caffe_repro.fast.copies import WeightCopies
+from caffe_repro.fast.fusion import fuse_blocks, fuse_stacks
+from caffe_repro.fast.precision import Precision, in_bf16, is_reduced, set_tf32
 from caffe_repro.graph.ir import Value
 from caffe_repro.net.matching import Match
 from caffe_repro.net.module import Net
+from caffe_repro.net.patterns import fp8_convolutions
 from caffe_repro.net.plan import Plan
 from caffe_repro.net.program import Step
 
@@ -26,19 +29,34 @@ class FastNet(Net):
         *,
         device: torch.device,
         precision: Precision = "fp32",
+        copies: WeightCopies | None = None,
     ):
+        if precision == "fp8" and not fp8_convolutions(plan):
+            raise plan.graph.origin.error(
+                "none of its layers can run in fp8",
+                hint="that takes 3x3 or 1x1 convolutions with a ReLU, and channels in multiples of 64; use bf16",
+            )
         super().__init__(plan, match, shared)
-        self.precision = precision
+        self.precision, self._copies = precision, copies
         self.to(device)
 
     def steps(self, keep: Collection[Value]) -> list[Step]:
-        steps = super().steps(keep)
-        if not set(self.plan.graph.blobs.values()).issubset(keep):  # whoever wants every blob gets the reference's
-            steps = fuse(self.plan, steps, keep)
-        return [in_bf16(step) for step in steps] if self.precision == "bf16" else steps
+        # Whoever wants every blob gets the reference's arithmetic, unless that is not the precision asked for.
+        if self.precision == "fp8" or not set(self.plan.graph.blobs.values()).issubset(keep):
+            return self.fused_steps(keep)
+        return self._in_precision(super().steps(keep))
+
+    def fused_steps(self, keep: Collection[Value]) -> list[Step]:
+        steps = self._in_precision(fuse_blocks(self.plan, super().steps(keep), keep))
+        if self.precision == "fp8" or (self.precision == "bf16" and opt_in.wants_triton()):
+            return fuse_stacks(self.plan, steps, keep, in_fp8=self.precision == "fp8")
+        return steps
+
+    def _in_precision(self, steps: list[Step]) -> list[Step]:
+        return [in_bf16(step, self._copies) for step in steps] if is_reduced(self.precision) else steps
 
     def compute(self, inputs: Mapping[str, Any], wanted: Collection[Value]) -> dict[Value, Tensor]:
         if torch.cuda.is_initialized():
             set_tf32(self.precision == "tf32")
         values = super().compute(inputs, wanted)
-        return {value: values[value].float() for value in wanted} if self.precision == "bf16" else values
+        return {value: values[value].float() for value in wanted} if is_reduced(self.precision) else values

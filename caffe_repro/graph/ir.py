@@ -29,6 +29,10 @@ class Node:
     def type(self) -> str:
         return self.definition.type
 
+    def is_in_place(self, slot: int = 0) -> bool:
+        """Whether Caffe would write this top over the bottom at the same position."""
+        return slot < min(len(self.bottoms), len(self.tops)) and self.bottoms[slot].name == self.tops[slot].name
+
 
 @dataclass(frozen=True, eq=False)
 class Graph:
@@ -50,6 +54,11 @@ class Graph:
     @cached_property
     def producers(self) -> dict[Value, Node]:
         return {top: node for node in self.nodes for top in node.tops}
+
+    @cached_property
+    def overwriters(self) -> dict[Value, Node]:
+        """The values that are replaced in place, each with the layer that does it."""
+        return {b: node for node in self.nodes for slot, b in enumerate(node.bottoms) if node.is_in_place(slot)}
 
     @cached_property
     def readers(self) -> dict[Value, list[Node]]:

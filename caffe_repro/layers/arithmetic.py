@@ -3,6 +3,7 @@
 import operator
 from functools import reduce
 
+from caffe_repro.errors import counted
 from caffe_repro.layers.base import BlobSpec, Layer, Pointwise
 from caffe_repro.layers.fillers import given_or_constant
 from caffe_repro.layers.lazy import Tensor, torch
@@ -16,7 +17,9 @@ class Eltwise(Pointwise):
 
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         if len(self.options.coeff) not in (0, len(bottoms)):
-            raise self.error(f"it has {len(self.options.coeff)} coeff values for {len(bottoms)} bottoms", "coeff")
+            raise self.error(
+                f"it has {counted(len(self.options.coeff), 'coeff value')} for {len(bottoms)} bottoms", "coeff"
+            )
         if self.options.coeff and self._operation == "PROD":
             raise self.error("coeff does not go with PROD", "coeff")
         for index, bottom in enumerate(bottoms):

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from caffe_repro.errors import CaffeReproError
+from caffe_repro.errors import CaffeReproError, counted
 from caffe_repro.graph.ir import Node
 from caffe_repro.layers.lazy import Tensor
 from caffe_repro.layers.own_options import read_stowed
@@ -124,7 +124,11 @@ class Layer:
         """The values of a repeated field that is given once for all tops, or once for each."""
         values, tops = list(getattr(self.options, field)), len(self.node.tops)
         if len(values) not in (1, tops):
-            raise self.error(f"it has {len(values)} {field} values for {tops} tops", field, "give one, or one per top")
+            raise self.error(
+                f"it has {counted(len(values), f'{field} value')} for {counted(tops, 'top')}",
+                field,
+                "give one, or one per top",
+            )
         return values if len(values) == tops else values * tops
 
     def require_4d(self, bottom: Shape) -> None:

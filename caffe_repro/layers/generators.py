@@ -38,22 +38,22 @@ class DummyData(Layer):
             raise self.error("both shape and num, channels, height or width are given", "shape", hint="keep shape")
         else:
             shapes = list(zip(*map(self.for_each_top, _LEGACY_DIMS), strict=True))
-        for filler, shape in zip(self._fillers, shapes, strict=True):
+        for filler, shape in zip(self.fillers, shapes, strict=True):
             check_filler(filler, shape, self.node.origin)
         return shapes
 
     def forward(self) -> list[Tensor]:
-        return list(map(filled, self._fillers, self.top_shapes()))
+        return list(map(filled, self.fillers, self.top_shapes()))
 
     def relies_on_top(self) -> bool:
-        return any(filler.type == "constant" for filler in self._fillers)  # Caffe runs those only once
+        return any(filler.type == "constant" for filler in self.fillers)  # Caffe runs those only once
 
     @property
     def is_random(self) -> bool:
-        return any(filler.type not in ("constant", "bilinear") for filler in self._fillers)
+        return any(filler.type not in ("constant", "bilinear") for filler in self.fillers)
 
     @property
-    def _fillers(self) -> list[Message]:
+    def fillers(self) -> list[Message]:
         if not self.options.data_filler:
             return [schema.FillerParameter()] * len(self.node.tops)
         return self.for_each_top("data_filler")

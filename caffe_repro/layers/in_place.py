@@ -23,7 +23,7 @@ def check_in_place_work(graph: Graph, layers: Sequence[Layer], shapes: Mapping[V
             if bottom in overwritten:
                 raise _overwrites(overwritten[bottom], bottom, f'layer "{node.name}" reads later')
         for slot, top in enumerate(node.tops):
-            in_place = slot < len(node.bottoms) and node.bottoms[slot].name == top.name
+            in_place = node.is_in_place(slot)
             if in_place and (layer.breaks_in_place or shapes[top] != shapes[node.bottoms[slot]]):
                 raise node.origin.at("top", slot).error("in Caffe this layer gives wrong values in place", _RENAME)
             if node.bottoms and (in_place or layer.shares_memory):

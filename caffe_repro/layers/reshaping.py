@@ -3,6 +3,7 @@
 import math
 from itertools import pairwise
 
+from caffe_repro.errors import counted
 from caffe_repro.layers.base import Layer, Pointwise, Window
 from caffe_repro.layers.lazy import Tensor, torch
 from caffe_repro.layers.registry import at_least, register
@@ -62,7 +63,7 @@ class Slice(_AlongOneAxis):
     def top_shapes(self, bottom: Shape) -> list[Shape]:
         axis, points, tops = self.axis_in(bottom), self.options.slice_point, len(self.node.tops)
         if points and len(points) != tops - 1:
-            raise self.error(f"{tops} tops need {tops - 1} slice points, but it has {len(points)}", "slice_point")
+            raise self.error(f"it has {counted(len(points), 'slice point')} for {counted(tops, 'top')}", "slice_point")
         if not points and bottom[axis] % tops:
             raise self.error(f"axis {axis} of bottom {self.describe_bottom(0, bottom)} does not divide by {tops} tops")
         bounds = [0, *points, bottom[axis]]

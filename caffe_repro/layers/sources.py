@@ -167,19 +167,14 @@ class Data(ImageSource):
 @register("ImageData", options="image_data_param", bottoms=0, tops=2)
 class ImageData(ImageSource):
     def open_records(self) -> "Records":
-        from caffe_repro.data.image_files import ImageFiles
-        from caffe_repro.data.list_file import parse_list
+        from caffe_repro.data.list_file import read_list
         from caffe_repro.data.opening import open_records
-        from caffe_repro.files import read_text
 
         path = self.node.origin.at("image_data_param").at("source").find(self.options.source, "list file")
         if path.is_dir():  # given in place of the list, as by --train-data
             return open_records(path)
         # root_folder is a prefix, not a folder: it may end in the middle of a file's name.
-        entries = [e._replace(name=self.options.root_folder + e.name) for e in parse_list(read_text(path), path)]
-        roots = (Path(), self.node.origin.path.parent, path.parent)
-        root = next((root for root in roots if any((root / e.name).is_file() for e in entries[:10])), roots[0])
-        records = ImageFiles(path, root, entries)
+        records = read_list(path, (Path(), self.node.origin.path.parent, path.parent), self.options.root_folder)
         records.check_present()
         return records
 

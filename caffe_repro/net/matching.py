@@ -3,14 +3,17 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from caffe_repro.errors import CaffeReproError, Location, some_of
+from caffe_repro.errors import CaffeReproError, Location, counted, some_of
 from caffe_repro.net.plan import Plan, PlannedLayer
 from caffe_repro.proto import blobs
 from caffe_repro.proto.blobs import Floats, StoredBlob
 from caffe_repro.proto.schema import format_shape
 from caffe_repro.proto.weights import Weights
 
-_RENAME_TO_RESET = "to start this layer afresh, give it a new name in the net (train-from-prototxt: --fresh LAYER)"
+_RENAME_TO_RESET = (
+    "these weights may belong to another net; to fine-tune, give the layer a new name, so that it starts afresh "
+    "(train-from-prototxt: --fresh LAYER)"
+)
 
 
 @dataclass
@@ -75,7 +78,7 @@ def _fit(
         targets = [(spec, index) for spec, index in targets if plan.params[index].owner is planned.node]
     if len(stored) != len(targets):
         raise CaffeReproError(
-            f"it has {len(stored)} blobs, but the net's layer has {len(targets)}", where, _RENAME_TO_RESET
+            f"it has {counted(len(stored), 'blob')}, but the net's layer has {len(targets)}", where, _RENAME_TO_RESET
         )
     for blob, (spec, _) in zip(stored, targets, strict=True):
         if not blob.fits(spec.shape):

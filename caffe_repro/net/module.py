@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from caffe_repro.data.augment import Crops
 from caffe_repro.errors import CaffeReproError, StrPath, some_of
 from caffe_repro.graph.ir import Value
 from caffe_repro.layers.fillers import filled
@@ -94,8 +95,8 @@ class Net(nn.Module):
         keep = frozenset(wanted)
         if keep not in self._programs:
             self._programs[keep] = Program(self.steps(keep), keep)
-        params = self.param_list
-        return self._programs[keep].run(self._checked(inputs, params), params)
+        program, params = self._programs[keep], self.param_list
+        return program.run(self._checked(inputs, params, program.crop_inputs), params)
 
     def steps(self, keep: Collection[Value]) -> list[Step]:
         """How to run the net so that the values in `keep` exist."""
@@ -112,7 +113,9 @@ class Net(nn.Module):
             raise CaffeReproError(f"give the inputs by name: {some_of(self.plan.inputs)}", self.plan.graph.origin.path)
         return {next(iter(self.plan.inputs)): single_input[0], **inputs}
 
-    def _checked(self, inputs: Mapping[str, Any], params: Sequence[Tensor]) -> dict[Value, Tensor]:
+    def _checked(
+        self, inputs: Mapping[str, Any], params: Sequence[Tensor], as_crops: Collection[Value]
+    ) -> dict[Value, Any]:
         expected = self.plan.inputs
         if inputs.keys() != expected.keys():
             raise CaffeReproError(
@@ -120,7 +123,12 @@ class Net(nn.Module):
                 self.plan.graph.origin.path,
             )
         dtype, device = (params[0].dtype, params[0].device) if params else (torch.float32, None)
-        tensors = {name: _as_tensor(inputs[name]).to(device, dtype) for name in expected}
+        tensors = {
+            name: inputs[name]
+            if value in as_crops and isinstance(inputs[name], Crops)
+            else _as_tensor(inputs[name]).to(device, dtype)
+            for name, value in expected.items()
+        }
         shapes = tuple(tensor.shape for tensor in tensors.values())
         if shapes not in self._checked_shapes:
             self.plan.shapes_for({name: tuple(tensor.shape) for name, tensor in tensors.items()})
@@ -144,6 +152,8 @@ class Net(nn.Module):
 
 
 def _as_tensor(values: Any) -> Tensor:
+    if isinstance(values, Crops):
+        return values.finished()
     # A copy, because torch rejects the negative strides of image[..., ::-1].
     return values if isinstance(values, Tensor) else torch.from_numpy(np.array(values, np.float32, order="C"))
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from caffe_repro.errors import counted
 from caffe_repro.graph.ir import Node
 from caffe_repro.layers import BlobSpec
 from caffe_repro.layers.fillers import check_filler, gives_zeros
@@ -50,7 +51,7 @@ class ParamTable:
         settings = node.definition.param
         if len(settings) > len(specs):
             raise node.origin.at("param", len(specs)).error(
-                f"it has {len(settings)} param entries for {len(specs)} blobs"
+                f"it has {counted(len(settings), 'param block')} for {counted(len(specs), 'blob')}"
             )
         if specs and (twin := self._weighted_layers.setdefault(node.name, node)) is not node:
             raise node.origin.error(

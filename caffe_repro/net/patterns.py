@@ -8,10 +8,14 @@ from caffe_repro.layers.convolution import Convolution
 from caffe_repro.layers.pooling import PoolGeometry, Pooling
 from caffe_repro.net.plan import Plan, PlannedLayer
 
+Block = tuple[PlannedLayer, ...]
+
+MOST_PIXEL_CHANNELS = 3
+_TILE_CHANNELS = 64
 _HALVING = PoolGeometry(kernel=(2, 2), stride=(2, 2), pad=(0, 0))
 
 
-def convolution_blocks(plan: Plan, keep: Collection[Value]) -> list[tuple[PlannedLayer, ...]]:
+def convolution_blocks(plan: Plan, keep: Collection[Value]) -> list[Block]:
     """Each 2-D convolution, with the ReLU and then the 2x2 max pooling that follow it, where they do.
 
     A layer joins only if nothing else needs the value between it and the one before.
@@ -31,6 +35,36 @@ def convolution_blocks(plan: Plan, keep: Collection[Value]) -> list[tuple[Planne
             block += readers
         blocks.append(tuple(block))
     return blocks
+
+
+def convolution_stacks(plan: Plan, keep: Collection[Value]) -> list[list[Block]]:
+    """The blocks that the Triton kernels can run, in runs where only the next block needs each one's top."""
+    stacks: dict[Value, list[Block]] = {}  # by their tops
+    for block in filter(_suits_kernels, convolution_blocks(plan, keep)):
+        (bottom,), (top,) = block[0].node.bottoms, block[-1].node.tops
+        is_private = bottom not in keep and len(plan.graph.readers[bottom]) == 1
+        stacks[top] = [*(stacks.pop(bottom, ()) if is_private else ()), block]
+    return list(stacks.values())
+
+
+def _suits_kernels(block: Block) -> bool:
+    layer, (outputs, inputs, *_) = block[0].layer, block[0].specs[0].shape
+    assert isinstance(layer, Convolution)
+    geometry, reads_pixels = layer.geometry, inputs <= MOST_PIXEL_CHANNELS
+    return (
+        len(block) > 1
+        and (layer.options.group, layer.options.bias_term) == (1, True)
+        and geometry.stride == geometry.dilation == (1, 1)
+        and (geometry.kernel, geometry.pad) in [((3, 3), (1, 1)), ((1, 1), (0, 0))][: 1 if reads_pixels else 2]
+        and outputs % _TILE_CHANNELS == 0
+        and (reads_pixels or inputs % _TILE_CHANNELS == 0)
+    )
+
+
+def fp8_convolutions(plan: Plan) -> list[PlannedLayer]:
+    """Those that read pixels stay in bf16, which holds every byte exactly."""
+    convolutions = (block[0] for stack in convolution_stacks(plan, plan.graph.outputs) for block in stack)
+    return [planned for planned in convolutions if planned.specs[0].shape[1] > MOST_PIXEL_CHANNELS]
 
 
 def _is_plain(planned: PlannedLayer) -> bool:

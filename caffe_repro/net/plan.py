@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from caffe_repro.errors import CaffeReproError, some_of
+from caffe_repro.errors import CaffeReproError, counted, some_of
 from caffe_repro.graph.ir import Graph, Node, Value
 from caffe_repro.layers import BlobSpec, Layer
 from caffe_repro.layers.in_place import check_in_place_work
@@ -106,7 +106,7 @@ def _infer(layer: Layer, shapes: Shapes) -> list[Shape]:
     bottoms = [shapes[bottom] for bottom in layer.node.bottoms]
     tops = [tuple(shape) for shape in layer.top_shapes(*bottoms)]
     if len(tops) != len(layer.node.tops):
-        raise layer.error(f"it gives {len(tops)} shapes for {len(layer.node.tops)} tops")
+        raise layer.error(f"it gives {counted(len(tops), 'shape')} for {counted(len(layer.node.tops), 'top')}")
     shapes.update(zip(layer.node.tops, tops, strict=True))
     _check_sizes(layer, shapes)
     return bottoms
@@ -121,5 +121,7 @@ def _check_sizes(layer: Layer, shapes: Shapes) -> None:
 def _loss_weights(layer: Layer) -> tuple[float, ...]:
     written, tops = tuple(layer.node.definition.loss_weight), len(layer.node.tops)
     if written and len(written) != tops:
-        raise layer.node.origin.at("loss_weight").error(f"it has {len(written)} loss weights for {tops} tops")
+        raise layer.node.origin.at("loss_weight").error(
+            f"it has {counted(len(written), 'loss weight')} for {counted(tops, 'top')}"
+        )
     return written or (layer.default_loss_weight, *[0.0] * tops)[:tops]

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -18,6 +19,7 @@ class Step:
 
     layers: tuple[PlannedLayer, ...]
     compute: Compute
+    reads_crops: bool = False  # its bottom may be a batch of Crops, which it finishes as it reads
 
     @property
     def bottoms(self) -> tuple[Value, ...]:
@@ -58,7 +60,8 @@ class Program:
     """Runs steps in order, and lets go of each value after its last use unless it is to be kept."""
 
     def __init__(self, steps: Sequence[Step], keep: Collection[Value]):
-        self.steps = steps
+        self.crop_inputs = {bottom for step in steps if step.reads_crops for bottom in step.bottoms}
+        self.crop_inputs -= {*keep, *(bottom for step in steps if not step.reads_crops for bottom in step.bottoms)}
         last_use = {value: index for index, step in enumerate(steps) for value in (*step.tops, *step.bottoms)}
         spent: list[list[Value]] = [[] for _ in steps]
         for value, index in last_use.items():
@@ -68,7 +71,7 @@ class Program:
             (step.compute, step.bottoms, step.params, step.tops, done) for step, done in zip(steps, spent, strict=True)
         ]
 
-    def run(self, inputs: dict[Value, Tensor], params: Sequence[Tensor]) -> dict[Value, Tensor]:
+    def run(self, inputs: dict[Value, Any], params: Sequence[Tensor]) -> dict[Value, Tensor]:
         values = dict(inputs)
         for compute, bottoms, indices, tops, spent in self._schedule:
             results = compute([values[b] for b in bottoms], [params[i] for i in indices])

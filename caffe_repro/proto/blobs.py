@@ -12,10 +12,9 @@ import numpy as np
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from caffe_repro.errors import CaffeReproError, StrPath
+from caffe_repro.errors import CaffeReproError, StrPath, counted
 from caffe_repro.files import atomic_output, os_errors
 from caffe_repro.proto import kinds, schema, wire
-from caffe_repro.proto.plural import counted
 from caffe_repro.proto.schema import Message, Shape, format_shape
 
 Floats = NDArray[np.float32]

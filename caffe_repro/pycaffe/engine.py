@@ -9,6 +9,7 @@ from torch import Tensor
 
 from caffe_repro.graph.ir import Value
 from caffe_repro.graph.wiring import AUTOMATIC_TOP
+from caffe_repro.layers.generators import DummyData
 from caffe_repro.layers.python_layer import PythonLayer
 from caffe_repro.layers.sources import FedSource, Source
 from caffe_repro.net.matching import Match
@@ -39,12 +40,6 @@ class Engine(Net):
         self._tensors = self.param_list
         self._users: list[list[tuple[Runner, int]]] = [[] for _ in plan.params]  # the owner first
         self._weighted_shapes: dict[Blob, Shape] = {}
-        self._overwritten = {
-            bottom: node
-            for node in plan.graph.nodes
-            for bottom, top in zip(node.bottoms, node.tops, strict=False)
-            if bottom.name == top.name
-        }
         blob_of: dict[Value, Blob] = {}
         for wired in wire(plan):
             for top in wired.tops:
@@ -65,14 +60,14 @@ class Engine(Net):
             (runner := FedRunner(wired, bottoms, tops)).set_up(planned.layer, self.reader)
         elif planned.node.type == "MemoryData":
             (runner := MemoryRunner(wired, bottoms, tops)).set_up(planned.layer)
-        elif planned.node.type == "DummyData":
+        elif isinstance(planned.layer, DummyData):
             (runner := DummyRunner(wired, bottoms, tops)).set_up(planned.layer)
         elif isinstance(planned.layer, Source):
             runner = Runner(wired, bottoms, tops)
         else:
             learns = [self._tensors[index].requires_grad for index in planned.params]
             step = reference_step(self.plan, planned)
-            (runner := StepRunner(wired, bottoms, tops)).set_up(step, learns, self._overwritten)
+            (runner := StepRunner(wired, bottoms, tops)).set_up(step, learns, self.plan.graph.overwriters)
             self._add_blobs(runner, planned)
         return runner
 

@@ -10,9 +10,9 @@ from caffe_repro.data.feed import FeedSetup, PendingBatch
 from caffe_repro.data.parallel import usable_cores
 from caffe_repro.layers import Layer
 from caffe_repro.layers.fillers import filled
+from caffe_repro.layers.generators import DummyData
 from caffe_repro.layers.sources import FedSource
 from caffe_repro.net.plan import Plan
-from caffe_repro.proto import schema
 from caffe_repro.proto.schema import format_shape
 from caffe_repro.pycaffe.runners import Runner
 from caffe_repro.pycaffe.runtime import HOST
@@ -88,9 +88,8 @@ class MemoryRunner(Runner):
 class DummyRunner(Runner):
     """Constant tops are filled only once, so scripts use them as inputs."""
 
-    def set_up(self, layer: Layer) -> None:
-        written = layer.options.data_filler
-        self._fillers = layer.for_each_top("data_filler") if written else [schema.FillerParameter()] * len(self.tops)
+    def set_up(self, layer: DummyData) -> None:
+        self._fillers = layer.fillers
         self._fill(constant=True)
 
     def forward(self, device: torch.device) -> None:

@@ -71,7 +71,6 @@ class StepRunner(Runner):
     """Runs a reference step."""
 
     def set_up(self, step: Step, learns: Sequence[bool], overwritten: Mapping[Value, Node]) -> None:
-        """`overwritten` has the values that are replaced in place, each with the layer that does it."""
         self._planned, self._compute = step.layers[0], step.compute
         self._layer, wired = self._planned.layer, self.wired
         self._wanted = [wired.needs_backward and wanted for wanted in (*wired.propagate_down, *learns)]
@@ -167,7 +166,7 @@ def _reads_blobs_in_backward(planned: PlannedLayer, overwritten: Mapping[Value, 
     """Caffe takes labels, and a ReLU's signs, from the blobs as they are when it goes backward."""
     node = planned.node
     if node.type == "ReLU" and planned.layer.options.negative_slope >= 0:
-        holder = node.tops[0] if node.tops[0].name == node.bottoms[0].name else node.bottoms[0]
+        holder = node.tops[0] if node.is_in_place() else node.bottoms[0]
         if holder in overwritten and overwritten[holder].type == "Dropout" and holder in node.tops:
             holder = overwritten[holder].tops[0]  # it keeps the sign of whatever gets a gradient
         return holder not in overwritten

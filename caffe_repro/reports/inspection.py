@@ -12,7 +12,7 @@ from google.protobuf import json_format
 
 from caffe_repro.errors import CaffeReproError
 from caffe_repro.graph.ir import Graph
-from caffe_repro.net.patterns import convolution_blocks
+from caffe_repro.net.patterns import convolution_blocks, fp8_convolutions
 from caffe_repro.net.plan import plan_net
 from caffe_repro.net.reading import read_graph, read_net_or_solver
 from caffe_repro.net.summary import LayerSummary, summarize
@@ -98,7 +98,9 @@ def _net(graph: Graph, show_fusion: bool) -> Inspection:
     totals = Facts({"Layers": len(layers), "Parameters": plan.param_count, "Multiply-accumulates per sample": work})
     blocks = convolution_blocks(plan, [*graph.outputs, *plan.loss_weights])
     data["fused"] = [[planned.node.name for planned in block] for block in blocks]
-    fused = Table(("Run as one step; every other layer runs alone",), [(" + ".join(names),) for names in data["fused"]])
+    data["fp8"] = [planned.node.name for planned in fp8_convolutions(plan)]
+    steps = [(" + ".join(names), "FP8" if names[0] in data["fp8"] else "bf16") for names in data["fused"]]
+    fused = Table(("Run as one step; every other layer runs alone", "With --precision fp8"), steps, text_columns=2)
     return Inspection(data, Document(title, [layer_table(layers), *([fused] if show_fusion else [])], [totals]))
 
 

@@ -10,9 +10,11 @@ import torch
 
 from caffe_repro.data.feed import FeedSetup
 from caffe_repro.data.image_feed import ImageFeed
-from caffe_repro.errors import CaffeReproError
+from caffe_repro.errors import CaffeReproError, counted
+from caffe_repro.fast import opt_in
+from caffe_repro.fast.copies import WeightCopies
 from caffe_repro.fast.module import FastNet
-from caffe_repro.fast.precision import Precision, choose_precision, wished_precision
+from caffe_repro.fast.precision import Precision, choose_precision, is_reduced, wished_precision
 from caffe_repro.fast.world import World
 from caffe_repro.graph.rewrite import upstream, without_idle_inputs
 from caffe_repro.layers.loss import LabelledLayer
@@ -60,7 +62,7 @@ def open_solver(job: Job, world: World) -> Iterator[Solver]:
     plan, test_plans = plan_net(without_idle_inputs(job.train)), [plan_net(without_idle_inputs(g)) for g in job.tests]
     _check_trainable(plan, test_plans)
     warn_of_caffes_wrong_gradients(plan)
-    budget = MemoryBudget(plan, RULES[settings.type].accumulators, world, options.memory_limit, precision == "bf16")
+    budget = MemoryBudget(plan, RULES[settings.type].accumulators, world, options.memory_limit, is_reduced(precision))
     torch.backends.cudnn.benchmark = precision != "fp32"  # training has few shapes, so tuning each one pays
 
     with ExitStack() as stack:
@@ -75,16 +77,22 @@ def open_solver(job: Job, world: World) -> Iterator[Solver]:
         state, is_resumed, class_names = world.from_leader(lead)
         start = starts.pop() if starts else Start(state, is_resumed, Match(), [], [], [])
         setup = FeedSetup(
-            state.run.seed, device, options.workers or world.cores, None, None, class_names, options.allow_upscaling
+            state.run.seed,
+            device,
+            options.workers or world.cores,
+            class_names=class_names,
+            allow_upscaling=options.allow_upscaling,
+            gives_crops=True,
         )
         streams = stack.enter_context(closing(Streams(plan, setup)))
         class_names = class_names or next((feed.class_names for feed in streams.feeds if feed.class_names), ())
 
         torch.manual_seed(state.run.seed)
         build = partial(FastNet, device=device, precision=precision)
-        net = build(plan, start.match)
+        copies = WeightCopies() if opt_in.wants_triton() and opt_in.runs_kernels(device) else None
+        net = build(plan, start.match, copies=copies)
         net.class_names = class_names
-        updater = Updater(settings, plan.params, net.param_list)
+        updater = Updater(settings, plan.params, net.param_list, copies=copies)
         updater.load_history(start.history)
         world.copy_from_leader([*net.param_list, *(updater.history if is_resumed else ())])
 
@@ -128,7 +136,8 @@ def _check_classes_line_up(training: Streams, test: Streams) -> None:
             highest = max(seen.records.sampled_labels())
             if highest >= len(named.class_names):
                 raise CaffeReproError(
-                    f"it has {len(named.class_names)} classes, but training has a label {highest} and no names",
+                    f"it has {counted(len(named.class_names), 'class')}, "
+                    f"but training has a label {highest} and no names",
                     named.records.path,
                     hint="give both as folders of classes, or both with numbered labels",
                 )

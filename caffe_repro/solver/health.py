@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from caffe_repro.errors import CaffeReproError, some_of
-from caffe_repro.graph.ir import Node
 from caffe_repro.layers.loss import SoftmaxWithLoss
 from caffe_repro.net.module import Net
 from caffe_repro.net.plan import Plan
@@ -51,9 +50,9 @@ def warn_of_caffes_wrong_gradients(plan: Plan) -> None:
     """Caffe trains these nets too, but to other weights."""
     graph, names = plan.graph, []
     for node in graph.nodes:
-        if _is_in_place(node):
+        if node.is_in_place():
             before = graph.producers[node.bottoms[0]]
-            loses_signs = before.type == "ReLU" and _is_in_place(before) and node.type in _CHANGE_SIGNS
+            loses_signs = before.type == "ReLU" and before.is_in_place() and node.type in _CHANGE_SIGNS
             if loses_signs or before.type in _READ_THEIR_TOP_BACKWARD:
                 names.append(f"{before.name} by {node.name}")
     if names:
@@ -61,10 +60,6 @@ def warn_of_caffes_wrong_gradients(plan: Plan) -> None:
             "these tops are overwritten in place, which corrupts Caffe's gradient; ours is the true one: %s",
             some_of(names),
         )
-
-
-def _is_in_place(node: Node) -> bool:
-    return bool(node.bottoms and node.tops) and node.bottoms[0].name == node.tops[0].name
 
 
 class ChanceWatch:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from caffe_repro.errors import did_you_mean
+from caffe_repro.errors import counted, did_you_mean
 from caffe_repro.graph.ir import Graph
 from caffe_repro.graph.state import NetState
 from caffe_repro.graph.wiring import build_graph
@@ -82,9 +82,13 @@ def solver_graphs(solver: SolverFile, replacement: NetFile | None = None) -> tup
     if not given or given[0].startswith("net"):
         tests += [main] * (count - len(tests))
     if len(tests) != count:
-        raise origin.at("test_iter").error(f"there are {count} test_iter entries for {len(tests)} test nets")
+        raise origin.at("test_iter").error(
+            f"it has {counted(count, 'test_iter value')} for {counted(len(tests), 'test net')}"
+        )
     if len(settings.test_state) not in (0, count):
-        raise origin.at("test_state").error(f"there are {len(settings.test_state)} test states for {count} test nets")
+        raise origin.at("test_state").error(
+            f"it has {counted(len(settings.test_state), 'test state')} for {counted(count, 'test net')}"
+        )
     return _graph(main, "TRAIN", [settings.train_state]), [
         _graph(net, "TEST", settings.test_state[index : index + 1]) for index, net in enumerate(tests)
     ]

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import filelock
 
-from caffe_repro.errors import CaffeReproError, some_of
+from caffe_repro.errors import CaffeReproError, counted, some_of
 from caffe_repro.files import PARTIAL_SUFFIX, os_errors
 from caffe_repro.net.matching import Match, match_weights
 from caffe_repro.net.memory import format_bytes
@@ -158,8 +158,8 @@ class SnapshotFiles:
         free = shutil.disk_usage(self.folder).free
         if count * bytes_each > free:
             raise CaffeReproError(
-                f"{count:,} snapshots of {format_bytes(bytes_each)} need {format_bytes(count * bytes_each)} of disk, "
-                f"and {format_bytes(free)} is free",
+                f"{counted(count, 'snapshot')} of {format_bytes(bytes_each)} would take "
+                f"{format_bytes(count * bytes_each)} of disk, and {format_bytes(free)} is free",
                 self.folder,
                 hint="give --keep N to keep only the newest, or --out DIR on a larger disk",
             )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from caffe_repro.fast import replay
 from caffe_repro.fast.world import World
 from caffe_repro.net.module import Net
 from caffe_repro.net.splitting import inseparable_layer
@@ -18,6 +19,7 @@ from caffe_repro.solver.streams import Piece, Streams, pieces_of
 log = logging.getLogger(__name__)
 
 Outputs = dict[str, Tensor]
+_WholePass = tuple[Tensor, Outputs, list[Tensor | None]]  # the loss, the outputs and the gradients
 
 
 class _Objective(nn.Module):
@@ -44,6 +46,10 @@ class TrainingPass:
             )
         self._pieces: Iterator[tuple[Piece, Outputs]] | None = None
         self.last_inputs: Mapping[str, Tensor] = {}
+        # A replay overwrites the gradients, so it cannot add up pieces, nor can it exchange them.
+        is_whole = world.size == 1 and all(batch <= self._piece_size for batch in self.batch_sizes[:1])
+        replays = is_whole and replay.is_wanted(net.plan, world.device)
+        self._replayed = replay.Replayed(self._whole_pass) if replays else None
 
     def _choose_piece_size(self, budget: MemoryBudget) -> int:
         source, batch, size = self.streams.sources[0], self.batch_sizes[0], self._world.size
@@ -57,13 +63,23 @@ class TrainingPass:
         """Adds the gradients of `passes` batches. Returns their mean loss, and the last one's outputs."""
         if self._pieces is None:
             self._pieces = self.streams.read(self._upcoming_pieces(list(self.streams.positions)))
+        if self._replayed and backward and passes == 1:
+            loss, outputs = self._run_replayed(self._replayed, next(self._pieces)[1])
+        else:
+            loss, outputs = self._run_pieces(self._pieces, passes, backward)
+        self.streams.advance(passes * batch for batch in self.batch_sizes)
+        return loss, outputs
+
+    def _run_pieces(
+        self, pieces: Iterator[tuple[Piece, Outputs]], passes: int, backward: bool
+    ) -> tuple[Tensor, Outputs]:
         losses = []
         for passes_left in reversed(range(passes)):
             results: list[tuple[float, Outputs]] = []
-            for piece, inputs in self._pieces:
+            for piece, inputs in pieces:
                 self.last_inputs = inputs
                 with self._exchanging(piece.ends_pass and not passes_left), torch.set_grad_enabled(backward):
-                    loss, outputs = self._objective(self.last_inputs)
+                    loss, outputs = self._objective(inputs)
                     if piece.weight != 1:
                         loss = loss * piece.weight
                     if loss.requires_grad:
@@ -72,8 +88,21 @@ class TrainingPass:
                 results.append((piece.weight, outputs))
                 if piece.ends_pass:
                     break
-        self.streams.advance(passes * batch for batch in self.batch_sizes)
         return losses[0] if len(losses) == 1 else torch.stack(losses).sum() / passes, merged(results)
+
+    def _run_replayed(self, replayed: replay.Replayed[_WholePass], inputs: Outputs) -> tuple[Tensor, Outputs]:
+        self.last_inputs = inputs
+        loss, outputs, diffs = replayed(inputs)
+        for param, diff in zip(self.net.param_list, diffs, strict=True):
+            param.grad = diff
+        return loss.clone(), outputs  # the loss may be read many iterations later
+
+    def _whole_pass(self, inputs: Outputs) -> _WholePass:
+        self.net.zero_grad()
+        loss, outputs = self._objective(inputs)
+        if loss.requires_grad:
+            loss.backward()
+        return loss.detach(), outputs, [param.grad for param in self.net.param_list]
 
     def restart(self) -> None:
         """Forgets what was read ahead, after the positions have been changed."""

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.optim.sgd import sgd
 
+from caffe_repro.fast.copies import WeightCopies
 from caffe_repro.net.params import Param
 from caffe_repro.proto.blobs import Floats
 from caffe_repro.proto.schema import Message
@@ -94,9 +95,17 @@ class _Group:
 class Updater:
     """Applies accumulated gradients. It never makes the host wait for the device."""
 
-    def __init__(self, settings: Message, params: Sequence[Param], tensors: Sequence[Tensor], keep_steps: bool = False):
+    def __init__(
+        self,
+        settings: Message,
+        params: Sequence[Param],
+        tensors: Sequence[Tensor],
+        keep_steps: bool = False,
+        copies: WeightCopies | None = None,
+    ):
         """With `keep_steps`, each `.grad` ends up holding the step that was taken, as Caffe's diffs do."""
         self._settings, self._tensors, self._rule = settings, tensors, RULES[settings.type]
+        self._copies = copies.by_weight if copies else {}
         self._accumulators = [[torch.zeros_like(t) for t in tensors] for _ in range(self._rule.accumulators)]
         by_multipliers: dict[tuple[float, float], list[int]] = {}
         for index, param in enumerate(params):
@@ -136,6 +145,8 @@ class Updater:
                 torch._foreach_add_(diffs, torch._foreach_sign(weights) if is_l1 else weights, alpha=decay)
             self._rule.turn_into_step(settings, local_rate, iteration, diffs, *history)
             torch._foreach_sub_(weights, diffs)
+            for weight in filter(self._copies.__contains__, weights):
+                self._copies[weight].copy_(weight)
 
     def _gradient_scale(self) -> Tensor:
         """Clipping sees the sum over iter_size passes, before it is averaged and before decay."""
@@ -149,6 +160,18 @@ class Updater:
 
     def _fused_sgd(self, weights: Tensors, diffs: Tensors, velocity: Tensors, factor: Tensor, decay: float) -> None:
         """Torch's one-pass kernel gives Caffe's rule if the rate goes into the gradient and its own rate is 1."""
+        momentum, nesterov = self._settings.momentum, self._settings.type == "Nesterov"
+        stock = []
+        for operands in zip(weights, diffs, velocity, strict=True):
+            if (copy := self._copies.get(operands[0])) is None:
+                stock.append(operands)
+            else:
+                from caffe_repro.fast.kernels import update
+
+                update.sgd(*operands, copy, factor, decay, momentum, nesterov)
+        if not stock:
+            return
+        weights, diffs, velocity = map(list, zip(*stock, strict=True))
         sgd(
             weights,
             diffs,
@@ -156,10 +179,10 @@ class Updater:
             fused=True,
             grad_scale=factor.reciprocal(),
             weight_decay=decay,
-            momentum=self._settings.momentum,
+            momentum=momentum,
             lr=1.0,
             dampening=0.0,
-            nesterov=self._settings.type == "Nesterov",
+            nesterov=nesterov,
             maximize=False,
         )
 

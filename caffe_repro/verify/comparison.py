@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from caffe_repro.errors import CaffeReproError, some_of
+from caffe_repro.errors import CaffeReproError, counted, some_of
 from caffe_repro.graph.ir import Value
 from caffe_repro.layers.loss import Accuracy
 from caffe_repro.layers.sources import Source
@@ -22,7 +22,6 @@ from caffe_repro.net.closeness import jittered, magnitude, relative_error
 from caffe_repro.net.plan import Plan, PlannedLayer
 from caffe_repro.progress import Tracker, untracked
 from caffe_repro.proto.blobs import Floats
-from caffe_repro.proto.plural import counted
 from caffe_repro.proto.schema import Shape, format_shape
 from caffe_repro.verify.dump import Dump, Kind
 

@@ -5,7 +5,7 @@ from difflib import SequenceMatcher
 from itertools import zip_longest
 from pathlib import Path
 
-from caffe_repro.errors import CaffeReproError
+from caffe_repro.errors import CaffeReproError, counted
 from caffe_repro.graph.ir import Node
 from caffe_repro.layers.convolution import Convolution
 from caffe_repro.layers.pooling import Pooling
@@ -13,7 +13,6 @@ from caffe_repro.layers.sources import Source
 from caffe_repro.net.plan import Plan, PlannedLayer
 from caffe_repro.net.reading import read_plan
 from caffe_repro.net.summary import LayerSummary, summarize
-from caffe_repro.proto.plural import counted
 from caffe_repro.proto.prototxt import parse_net
 from caffe_repro.proto.schema import enum_name, format_shape
 from caffe_repro.verify.mean_layer import mean_layer

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from caffe_repro.data.feed import FeedSetup
 from caffe_repro.fast.module import FastNet
-from caffe_repro.fast.precision import choose_precision
+from caffe_repro.fast.precision import choose_precision, is_reduced
 from caffe_repro.fast.world import World
 from caffe_repro.graph.rewrite import without_idle_inputs
 from caffe_repro.layers.sources import FedSource
@@ -53,7 +53,7 @@ def score(net: FastNet, world: World, batches: int | None) -> None:
             for value in output.flatten().tolist():
                 log.info("Batch %d, %s = %g", number, name, value)
 
-    budget = MemoryBudget(plan, 0, world, None, net.precision == "bf16")
+    budget = MemoryBudget(plan, 0, world, None, is_reduced(net.precision))
     with closing(Streams(plan, FeedSetup(0, world.device, world.cores, class_names=net.class_names))) as streams:
         test = ValidationPass(net, streams, batches, world, budget, remedy="-each-once")
         log.info("Running for %d iterations.", batches or -(-len(streams.feeds[0]) // streams.sources[0].batch_size))

@@ -12,11 +12,10 @@ import torch
 from torch import Tensor
 
 from caffe_repro.data.imagenet import imagenet_class_names
-from caffe_repro.errors import CaffeReproError
+from caffe_repro.errors import CaffeReproError, counted
 from caffe_repro.files import read_text, write_text
 from caffe_repro.net.module import save_weights
 from caffe_repro.net.reading import read_plan
-from caffe_repro.proto.plural import counted
 from caffe_repro.proto.prototxt import parse_net
 from caffe_repro.proto.schema import format_shape
 from caffe_repro.vgg import paper

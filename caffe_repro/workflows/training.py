@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from caffe_repro.errors import counted
 from caffe_repro.fast.precision import Precision
 from caffe_repro.fast.world import World, joined_world
-from caffe_repro.proto.plural import counted
 from caffe_repro.reports.document import Cell, Document
 from caffe_repro.reports.to_html import write_html
 from caffe_repro.reports.training import training_document

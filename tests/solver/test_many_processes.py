@@ -69,4 +69,4 @@ def test_an_error_is_printed_once(train):
 
 
 def test_more_gpus_than_there_are(train):
-    assert "64 GPUs were asked for" in train("--gpus", 64, code=1).err
+    assert "--gpus asks for 64" in train("--gpus", 64, code=1).err

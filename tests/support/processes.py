@@ -17,12 +17,12 @@ CAFFE_REPRO = ["-m", "caffe_repro.cli"]
 ON_LOOPBACK = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
-def torchrun(processes, *arguments):
+def torchrun(processes, *arguments, program=CAFFE_REPRO, environment=ON_LOOPBACK):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     options = [f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={port}"]
-    command = [sys.executable, "-m", "torch.distributed.run", *options, *CAFFE_REPRO, *map(str, arguments)]
-    done = subprocess.run(command, env=ON_LOOPBACK, capture_output=True, text=True)
+    command = [sys.executable, "-m", "torch.distributed.run", *options, *program, *map(str, arguments)]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
 

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from caffe_repro.cli import console, options
-from caffe_repro.proto.plural import counted
+from caffe_repro.errors import counted
 
 log = logging.getLogger(__name__)
 

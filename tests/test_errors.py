@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from caffe_repro.proto.plural import counted
+from caffe_repro.errors import counted
 from tests.support.images import write_tree
 
 

@@ -1,10 +1,7 @@
-"""Triton kernels for the memory-bound work around a convolution. Tensors are channels-last.
+"""The memory-bound work around a convolution, in one pass where stock operations make two or three.
 
-Each makes one pass where stock operations make two or three. They are checked under Triton's interpreter
-and compiled for Hopper, but have never run on a GPU, so they are off unless CAFFE_REPRO_TRITON=1.
+Tensors are channels-last.
 """
-
-# mypy: disable-error-code="no-untyped-def"
 
 import torch
 import triton
@@ -39,6 +36,22 @@ def _store_sums(sums, values, channel, C: tl.constexpr, CHANNELS: tl.constexpr):
 
 
 @triton.jit
+def store_codes(codes, code, pixel, channel, channels, exists):
+    """Four corners to a byte. `pixel` is a column, and `channel` the tile's first."""
+    SIDE: tl.constexpr = code.shape[1]
+    packed = tl.sum(tl.reshape(code << (tl.arange(0, SIDE)[None, :] % 4 * 2), (code.shape[0], SIDE // 4, 4)), 2)
+    places = pixel * (channels // 4) + channel // 4 + tl.arange(0, SIDE // 4)[None, :]
+    tl.store(codes + places, packed.to(tl.uint8), exists)
+
+
+@triton.jit
+def load_codes(codes, pixel, channel, channels, exists, SIDE: tl.constexpr):
+    places = pixel * (channels // 4) + channel // 4 + tl.arange(0, SIDE // 4)[None, :]
+    packed = tl.load(codes + places, exists, other=0).to(tl.int32)
+    return tl.reshape(packed[:, :, None] >> (tl.arange(0, 4) * 2)[None, None, :], (packed.shape[0], SIDE)) & 3
+
+
+@triton.jit
 def pool_kernel(y, pooled, codes, total, height, width, C: tl.constexpr, PIXELS: tl.constexpr, CHANNELS: tl.constexpr):
     pixel, channel, exists = _tile(total, C, PIXELS, CHANNELS)
     best = tl.zeros((PIXELS, CHANNELS), tl.float32)  # after a ReLU nothing is lower
@@ -49,9 +62,7 @@ def pool_kernel(y, pooled, codes, total, height, width, C: tl.constexpr, PIXELS:
         wins = (value > best) | (value != value)  # the first of equals, as in Caffe; NaN shows
         best, code = tl.where(wins, value, best), tl.where(wins, corner, code)
     tl.store(pooled + pixel * C + channel, best.to(pooled.dtype.element_ty), exists)
-    packed = tl.sum(tl.reshape(code << (channel % 4 * 2), (PIXELS, CHANNELS // 4, 4)), 2)
-    byte = tl.program_id(0) % (C // CHANNELS) * (CHANNELS // 4) + tl.arange(0, CHANNELS // 4)[None, :]
-    tl.store(codes + pixel * (C // 4) + byte, packed.to(tl.uint8), exists)
+    store_codes(codes, code, pixel, tl.program_id(0) % (C // CHANNELS) * CHANNELS, C, exists)
 
 
 @triton.jit
@@ -61,7 +72,7 @@ def unpool_kernel(
     pixel, channel, exists = _tile(total, C, PIXELS, CHANNELS)
     is_active = tl.load(pooled + pixel * C + channel, exists, other=0) > 0
     value = tl.where(is_active, tl.load(diff + pixel * C + channel, exists, other=0).to(tl.float32), 0.0)
-    code = (tl.load(codes + pixel * (C // 4) + channel // 4, exists, other=0).to(tl.int32) >> (channel % 4 * 2)) & 3
+    code = load_codes(codes, pixel, tl.program_id(0) % (C // CHANNELS) * CHANNELS, C, exists, CHANNELS)
     for corner in tl.static_range(4):
         target, inside = _corner(pixel, height, width, corner)
         routed = tl.where(code == corner, value, 0.0).to(out.dtype.element_ty)
@@ -79,14 +90,18 @@ def mask_kernel(diff, y, out, sums, total, C: tl.constexpr, PIXELS: tl.constexpr
 
 
 def suits(y: Tensor) -> bool:
-    return (y.is_cuda or triton.knobs.runtime.interpret) and y.shape[1] % CHANNELS == 0 and y.dtype != torch.float64
+    return y.shape[1] % CHANNELS == 0 and y.dtype != torch.float64
+
+
+def codes_for(pooled: Tensor) -> Tensor:
+    return pooled.new_empty(pooled.numel() // 4, dtype=torch.uint8)
 
 
 def pool(y: Tensor) -> tuple[Tensor, Tensor]:
     """The 2x2 maxima of a ReLU's output, rounding up, and where each one was, in 2 bits."""
     count, channels, height, width = y.shape
     pooled = _like(y, (count, channels, (height + 1) // 2, (width + 1) // 2))
-    codes = y.new_empty(pooled.numel() // 4, dtype=torch.uint8)
+    codes = codes_for(pooled)
     pool_kernel[_grid(pooled)](y, pooled, codes, _pixels(pooled), height, width, channels, PIXELS, CHANNELS)
     return pooled, codes
 
