@@ -18,13 +18,17 @@ if TYPE_CHECKING:
 PARTIAL_SUFFIX = ".partial"
 
 
+def os_error(verb: str, where: Location | StrPath, error: OSError) -> CaffeReproError:
+    return CaffeReproError(f"cannot {verb}: {error.strerror or error}", where)
+
+
 @contextmanager
 def os_errors(verb: str, where: Location | StrPath) -> Iterator[None]:
     """Turns the system's refusal into an error that names the user's path."""
     try:
         yield
     except OSError as error:
-        raise CaffeReproError(f"cannot {verb}: {error.strerror or error}", where) from error
+        raise os_error(verb, where, error) from error
 
 
 def read_bytes(path: StrPath) -> bytes:

@@ -1,5 +1,7 @@
 """The console scripts, and the only place where an error is printed."""
 
+import atexit
+import gc
 import io
 import os
 import pkgutil
@@ -15,6 +17,8 @@ import caffe_repro
 from caffe_repro import limits
 from caffe_repro.cli import commands, console
 from caffe_repro.errors import CaffeReproError
+
+_OBJECTS_BETWEEN_COLLECTIONS = 50_000
 
 
 def _app(*names: str) -> typer.Typer:
@@ -81,13 +85,20 @@ def _failure(error: CaffeReproError) -> int:
     return 1
 
 
+def _as_a_process(app: typer.Typer) -> None:
+    # Libraries make a million lasting objects as they load. Searching them for garbage, and again at exit, is wasted.
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    atexit.register(gc.freeze)
+    run(app)
+
+
 def main() -> None:
-    run(main_app())
+    _as_a_process(main_app())
 
 
 def gen_prototxt_main() -> None:
-    run(_app("gen_prototxt"))
+    _as_a_process(_app("gen_prototxt"))
 
 
 def train_from_prototxt_main() -> None:
-    run(_app("train_from_prototxt"))
+    _as_a_process(_app("train_from_prototxt"))

@@ -1,14 +1,17 @@
 """LMDB databases in Caffe's layout, and the note that we keep inside the ones we make."""
 
 import json
+import os
 import threading
 import weakref
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import lmdb
+import psutil
 
 from caffe_repro.data import datum
 from caffe_repro.data.images import Color, Image
@@ -28,12 +31,15 @@ _one_at_a_time = threading.Lock()
 
 
 class _Environment:
-    def __init__(self, path: Path):
-        # No lock file, so read-only folders work. No read-ahead, since training reads at random.
-        self.handle = lmdb.open(str(path), readonly=True, lock=False, readahead=False, map_size=0)
+    def __init__(self, path: Path, shuffled: bool):
+        size = (path / DATA_FILE).stat().st_size
+        # Without read-ahead each page is a wait for the disk. It is wasted only on random reads that cannot be cached.
+        reads_ahead = not shuffled or size < psutil.virtual_memory().total / 2
+        # No lock file, so read-only folders work.
+        self.handle = lmdb.open(str(path), readonly=True, lock=False, readahead=reads_ahead, map_size=0)
         # Reading past the end of a cut file would kill the process with SIGBUS.
         needed = (self.handle.info()["last_pgno"] + 1) * self.handle.stat()["psize"]
-        if (size := (path / DATA_FILE).stat().st_size) < needed:
+        if size < needed:
             self.handle.close()
             raise CaffeReproError(f"the database is cut short: {size:,} of {needed:,} bytes", path)
 
@@ -50,13 +56,14 @@ def _lmdb_errors(verb: str, path: Path) -> Iterator[None]:
 class Database(Records):
     """Records in key order, as Caffe reads them. Only the keys are held in memory."""
 
-    def __init__(self, path: Path):
+    def __init__(self, path: Path, shuffled: bool = False):
+        """`shuffled` says that it will be read in a random order."""
         self.path = path
         self._keys: list[bytes] = []
         with _lmdb_errors("read the database", path), _one_at_a_time:
             status = (path / DATA_FILE).stat()
             identity = (status.st_dev, status.st_ino)
-            self._environment = _environments[identity] = _environments.get(identity) or _Environment(path)
+            self._environment = _environments[identity] = _environments.get(identity) or _Environment(path, shuffled)
             self._length: int = self._environment.handle.stat()["entries"]
         if not self._length:
             raise CaffeReproError("this database has no records", path)
@@ -84,8 +91,19 @@ class Database(Records):
 
     def record(self, index: int) -> bytes:
         key = self._key(index)
-        with _lmdb_errors("read the database", self.path), self._environment.handle.begin() as transaction:
-            return transaction.get(key, b"")
+        try:
+            with self._environment.handle.begin() as transaction:
+                return transaction.get(key, b"")
+        except lmdb.Error as error:
+            raise CaffeReproError(f"cannot read the database: {error}", self.path) from error
+
+    def read_planes(self, indices: range, color: Color) -> Iterator[Image]:
+        with _lmdb_errors("read the database", self.path), self._environment.handle.begin(buffers=True) as transaction:
+            cursor = transaction.cursor()
+            cursor.set_key(self._key(indices.start))
+            for index, record in zip(indices, cursor.iternext(keys=False), strict=False):
+                with self.blaming(index):
+                    yield datum.to_planes(datum.parse(record), color)
 
     def name(self, index: int) -> str:
         return self._key(index).decode(errors="backslashreplace")
@@ -125,10 +143,16 @@ def write_records(folder: Path, records: Iterable[tuple[bytes, bytes]]) -> int:
     """Writes (key, record) pairs that come in key order, and returns how many. Failures are OSErrors."""
     count = 0
     try:
-        with lmdb.open(str(folder), sync=False, lock=False, lib_version=_CAFFE_LMDB_VERSION) as environment:
+        environment = lmdb.open(str(folder), sync=False, lock=False, lib_version=_CAFFE_LMDB_VERSION)
+        with environment, (folder / DATA_FILE).open("rb+") as file, ThreadPoolExecutor(1) as flusher:
+            flushed = flusher.submit(os.fsync, file)
             for batch in _commits(records):
                 _append(environment, batch)
                 count += len(batch)
+                if flushed.done():  # the disk works while the images are converted, not after
+                    flushed.result()
+                    flushed = flusher.submit(os.fsync, file)
+            flushed.result()
     except lmdb.Error as error:
         raise OSError(f"{error} (is the disk full?)") from error
     return count

@@ -11,7 +11,7 @@ from torch import Tensor
 from caffe_repro.data import images, sampling
 from caffe_repro.data.augment import Augmenter, Crops
 from caffe_repro.data.feed import Feed, FeedSetup, PendingBatch
-from caffe_repro.data.images import BadImageError, Image
+from caffe_repro.data.images import Image
 from caffe_repro.data.records import LabelMap, Records
 from caffe_repro.data.sampling import Draws, Integers
 from caffe_repro.data.transform import Transform
@@ -27,6 +27,7 @@ _SAMPLES_PER_TASK = 16
 class _HostBatch:
     indices: Integers
     model: int  # the record whose size all must have
+    known: dict[int, tuple[Image, int]]  # records that have been read already
     draws: Draws
     crops: Tensor
     offsets: Tensor
@@ -54,7 +55,7 @@ class ImageFeed(Feed):
                 records.path,
             )
         self._to_class = LabelMap(records, setup.classes, setup.class_names, setup.ignored_label)
-        self._first = self._centre_of(0)
+        self._first = self._cut(0, records.read(0, transform.color)[0], None)[0]
         self._augment = Augmenter(transform, setup.device)
         self._pool = ThreadPoolExecutor(setup.workers, "loader")
         self._upload = Uploader(setup.device)
@@ -68,11 +69,13 @@ class ImageFeed(Feed):
         indices = sampling.record_indices(skipped, len(self), self._shuffle_seed)
         # As in Caffe, a batch of uncropped images takes its size from its own first record.
         model = 0 if self._transform.crop or self._transform.warp else int(indices[0])
-        like = self._centre_of(model) if model else self._first
+        known = {model: self.records.read(model, self._transform.color)} if model else {}
+        like = self._cut(model, known[model][0], None)[0] if model else self._first
         pixel_type = torch.uint8 if like.dtype == np.uint8 else torch.float32
         batch = _HostBatch(
             indices,
             model,
+            known,
             sampling.draw(numbers, self._setup.seed),
             self._upload.empty(count, *like.shape, dtype=pixel_type),
             self._upload.empty(count, 2, dtype=torch.int64),
@@ -93,25 +96,23 @@ class ImageFeed(Feed):
     def close(self) -> None:
         self._pool.shutdown(cancel_futures=True)
 
-    def _centre_of(self, index: int) -> Image:
+    def _cut(self, index: int, image: Image, draws: tuple[float, float, float] | None) -> tuple[Image, int, int]:
         with self.records.blaming(index):
-            return self._transform.cut(self.records.read(index, self._transform.color)[0], None)[0]
+            return self._transform.cut(image, draws)
 
     def _fill(self, batch: _HostBatch, rows: range) -> None:
         crops, offsets, labels = (tensor.numpy() for tensor in (batch.crops, batch.offsets, batch.labels))
-        draws = batch.draws
-        for row in rows:
-            index = int(batch.indices[row])
-            image, label = self.records.read(index, self._transform.color)
-            with self.records.blaming(index):
-                chosen = (draws.side[row], draws.top[row], draws.left[row]) if self._training else None
-                crop, top, left = self._transform.cut(image, chosen)
-                if crop.shape != crops.shape[1:] or crop.dtype != crops.dtype:
-                    raise BadImageError(
-                        f"it gives {images.describe_size(crop)} {crop.dtype}, but record "
-                        f'"{self.records.name(batch.model)}" gives {images.describe_size(crops[0])} {crops.dtype}; '
-                        "crop_size evens out sizes, and force_color channels"
-                    )
+        uniforms = np.column_stack([batch.draws.side, batch.draws.top, batch.draws.left])[rows].tolist()
+        for row, index, draws in zip(rows, batch.indices[rows].tolist(), uniforms, strict=True):
+            image, label = batch.known.get(index) or self.records.read(index, self._transform.color)
+            crop, top, left = self._cut(index, image, draws if self._training else None)
+            if crop.shape != crops.shape[1:] or crop.dtype != crops.dtype:
+                raise CaffeReproError(
+                    f"it gives {images.describe_size(crop)} {crop.dtype}, but record "
+                    f'"{self.records.name(batch.model)}" gives {images.describe_size(crops[0])} {crops.dtype}; '
+                    "crop_size evens out sizes, and force_color channels",
+                    self.records.where(index),
+                )
             crops[row], offsets[row], labels[row] = crop, (top, left), self._to_class(index, label)
 
     def _finish(self, batch: _HostBatch) -> list[Tensor | Crops]:

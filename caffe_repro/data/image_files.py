@@ -1,5 +1,6 @@
 """Records that are image files, loose or inside an uncompressed archive."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +11,7 @@ from caffe_repro.data import images
 from caffe_repro.data.images import Color, Image
 from caffe_repro.data.records import Records
 from caffe_repro.errors import CaffeReproError, Location
-from caffe_repro.files import os_errors
+from caffe_repro.files import os_error
 
 IMAGE_SUFFIXES = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".avif", ".jp2"),
@@ -54,11 +55,15 @@ class ImageFiles(Records):
 
     def file_bytes(self, index: int) -> bytes:
         entry = self.entries[index]
-        file = self.path if entry.extent else self.root / entry.name
-        offset, size = entry.extent or (0, -1)
-        with os_errors(f"read {file}", self.where(index)), file.open("rb") as opened:
-            opened.seek(offset)
-            return opened.read(size)
+        file = self.path if entry.extent else os.path.join(self.root, entry.name)  # noqa: PTH118 - a third of the time
+        try:
+            with open(file, "rb", buffering=0) as opened:  # noqa: PTH123
+                if not entry.extent:
+                    return opened.read()
+                opened.seek(entry.extent[0])
+                return opened.read(entry.extent[1])
+        except OSError as error:
+            raise os_error(f"read {file}", self.where(index), error) from error
 
     def read(self, index: int, color: Color = "color") -> tuple[Image, int]:
         with self.blaming(index):

@@ -1,5 +1,6 @@
 """Decoding, resizing and encoding, by the same OpenCV calls as Caffe. Images are HWC and BGR."""
 
+import math
 from typing import Any, Literal
 
 import cv2
@@ -15,6 +16,7 @@ _FLAGS = {"color": cv2.IMREAD_COLOR, "gray": cv2.IMREAD_GRAYSCALE, "stored": cv2
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _PNG_START, _PNG_END = b"\x89PNG", b"IEND"
 _PNG_DEPTH_OFFSET = 24
+_FEWEST_VALUES_FOR_OPENCV = 10_000
 _TOO_LARGE = f"the image is over the limit of {limits.IMAGE_PIXELS:,} pixels"
 
 # We report a bad image ourselves, with its name.
@@ -89,6 +91,36 @@ def size_at_short_side(height: int, width: int, side: int) -> tuple[int, int]:
 
 def resize_short_side(image: Image, side: int) -> Image:
     return resize(image, *size_at_short_side(image.shape[0], image.shape[1], side))
+
+
+def resized_window(image: Image, size: tuple[int, int], top: int, left: int, side: int) -> Image:
+    """A square of what `resize` to `size` would give, without the rest. The two round differently, by one level."""
+    maps, window = [], []
+    for axis, start in enumerate((top, left)):
+        step = image.shape[axis] / size[axis]
+        first = (start + 0.5) * step - 0.5  # where the window's first pixel lies in the image
+        begin = max(0, math.floor(first))
+        window.append(slice(begin, math.floor(first + (side - 1) * step) + 2))
+        maps.append((step, first - begin))
+    (down, row), (across, column) = maps
+    matrix, flags = np.array([[across, 0, column], [0, down, row]]), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+    warped = cv2.warpAffine(image[*window], matrix, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE)
+    return _with_channel_axis(warped)
+
+
+def planar(image: Image) -> Image:
+    """CHW. For three channels OpenCV is several times as fast as numpy, both ways."""
+    if image.shape[2] != 3 or image.size < _FEWEST_VALUES_FOR_OPENCV:
+        return image.transpose(2, 0, 1)
+    planes = np.empty((3, *image.shape[:2]), image.dtype)
+    cv2.split(image, list(planes))
+    return planes
+
+
+def interleaved(planes: Image) -> Image:
+    if len(planes) != 3 or planes.size < _FEWEST_VALUES_FOR_OPENCV:
+        return planes.transpose(1, 2, 0)
+    return cv2.merge(list(planes))
 
 
 def mirrored(image: Image) -> Image:

@@ -21,13 +21,13 @@ def is_database(path: Path) -> bool:
         return (path / DATA_FILE).is_file()
 
 
-def open_records(path: StrPath, root: Path | None = None) -> Records:
+def open_records(path: StrPath, root: Path | None = None, shuffled: bool = False) -> Records:
     """An LMDB, a class-per-folder tree, a list file or an ILSVRC archive."""
     path = Path(path)
     if path.name == DATA_FILE:
         path = path.parent
     if is_database(path):
-        return Database(path)
+        return Database(path, shuffled)
     if not path.exists():
         raise CaffeReproError("not found", path, hint=None if path.suffix else how_to_make(path))
     files = open_image_files(path, root)

@@ -9,9 +9,16 @@ from typing import TypeVar
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
+_FEWEST_VALUES_TO_SHARE = 3 * 48 * 48
+
 
 def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def useful_workers(values_per_image: int) -> int:
+    """On thumbnails, threads would spend longer handing each other the interpreter's lock than working."""
+    return 1 if values_per_image < _FEWEST_VALUES_TO_SHARE else usable_cores()
 
 
 def ordered_map(

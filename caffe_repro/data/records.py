@@ -3,11 +3,12 @@
 import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from pathlib import Path
 
 from caffe_repro.data.imagenet import SYNSET
-from caffe_repro.data.images import BadImageError, Color, Image
+from caffe_repro.data.images import BadImageError, Color, Image, planar
 from caffe_repro.errors import CaffeReproError, Location, counted, some_of
 
 log = logging.getLogger(__name__)
@@ -38,12 +39,13 @@ class Records(ABC):
     @abstractmethod
     def where(self, index: int) -> Location: ...
 
-    @contextmanager
-    def blaming(self, index: int) -> Iterator[None]:
-        try:
-            yield
-        except BadImageError as error:
-            raise CaffeReproError(str(error), self.where(index)) from error
+    def read_planes(self, indices: range, color: Color) -> Iterator[Image]:
+        """Consecutive images, channels first."""
+        return (planar(self.read(index, color)[0]) for index in indices)
+
+    def blaming(self, index: int) -> AbstractContextManager[None]:
+        """Turns a BadImageError into an error that names the record."""
+        return _Blame(self, index)
 
     def spread(self, count: int) -> range:
         """About `count` indices, evenly spaced."""
@@ -63,6 +65,21 @@ class Records(ABC):
     def is_sorted_by_class(self) -> bool:
         labels = self.sampled_labels()
         return len(labels) >= 8 and labels[0] != labels[-1] and labels == sorted(labels)
+
+
+@dataclass(slots=True)
+class _Blame:
+    """A class, since a generator would cost as much as reading a small record."""
+
+    records: Records
+    index: int
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, BadImageError):
+            raise CaffeReproError(str(error), self.records.where(self.index)) from error
 
 
 class LabelMap:

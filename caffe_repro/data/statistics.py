@@ -1,21 +1,25 @@
 """The mean image, the mean pixel and the principal components of colour."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
+from functools import partial, reduce
+from itertools import combinations
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from caffe_repro.data import images
 from caffe_repro.data.images import Color, Image
-from caffe_repro.data.parallel import ordered_map
+from caffe_repro.data.parallel import ordered_map, useful_workers
 from caffe_repro.data.records import Records
 from caffe_repro.errors import CaffeReproError
 from caffe_repro.progress import Tracker, untracked
+from caffe_repro.proto.schema import format_shape
 
 Doubles = NDArray[np.float64]
 
-_RECORDS_PER_TASK = 128
+_RECORDS_PER_TASK = 256  # whose sum of bytes fits in 16 bits
+_BYTES_PER_BLOCK = 2**20  # of records that are added up together
 _MOST_COLOR_CHANNELS = 4
 
 
@@ -39,12 +43,13 @@ class _Sums:
     products: Doubles
     image: Doubles | None
 
-    def add(self, other: "_Sums") -> None:
+    def add(self, other: "_Sums") -> "_Sums":
         self.pixels += other.pixels
         self.values += other.values
         self.products += other.products
         if self.image is not None and other.image is not None:
             self.image += other.image
+        return self
 
 
 def measure(records: Records, with_image: bool = True, track: Tracker = untracked) -> ColorStatistics:
@@ -55,9 +60,8 @@ def measure(records: Records, with_image: bool = True, track: Tracker = untracke
         range(len(records))[start : start + _RECORDS_PER_TASK] for start in range(0, len(records), _RECORDS_PER_TASK)
     ]
     sum_over = partial(_sum_over, records, color, first, with_image)
-    total = sum_over(range(0))
-    for sums in track(ordered_map(sum_over, tasks, chunk=1), len(tasks), "Averaging"):
-        total.add(sums)
+    results = ordered_map(sum_over, tasks, useful_workers(first.size), chunk=1)
+    total = reduce(_Sums.add, track(results, len(tasks), "Averaging"))
 
     mean_pixel = total.values / total.pixels
     mean_color = mean_pixel[: len(total.products)]
@@ -70,27 +74,45 @@ def _sum_over(records: Records, color: Color, first: Image, with_image: bool, in
     channels = first.shape[2]
     colors = channels if channels <= _MOST_COLOR_CHANNELS else 0  # feature vectors have no colour
     sums = _Sums(0, np.zeros(channels), np.zeros((colors, colors)), None)
-    # One task's sum of bytes is exact in float32, which is twice as fast.
-    exact: type[np.floating] = np.float32 if first.dtype == np.uint8 else np.float64
-    image_sum = np.zeros((channels, *first.shape[:2]), exact)
-    for index in indices:
-        image, _ = records.read(index, color)
-        if image.shape[2] != channels or (with_image and image.shape != first.shape):
+    exact: type[np.number] = np.uint16 if first.dtype == np.uint8 else np.float64
+    image_sum = np.zeros((channels, first.size // channels), exact)
+    for block in _blocks(records, color, first, with_image, indices):
+        sums.pixels += block.shape[1]
+        sums.products += _products(block[:colors])
+        if with_image:
+            image_sum += block.reshape(channels, -1, image_sum.shape[1]).sum(1, exact)
+        else:
+            sums.values += [cv2.sumElems(row)[0] for row in block] if colors else block.sum(1, np.float64)
+    if with_image:
+        sums.image = image_sum.reshape(channels, *first.shape[:2]).astype(np.float64)
+        sums.values = sums.image.sum(axis=(1, 2))
+    return sums
+
+
+def _blocks(records: Records, color: Color, first: Image, same_size: bool, indices: range) -> Iterator[Image]:
+    """The pixels of a few records at a time, with one row for each channel."""
+    expected, waiting, size = (first.shape[2], *first.shape[:2]), [], 0
+    for index, planes in zip(indices, records.read_planes(indices, color), strict=True):
+        if planes.dtype != first.dtype:
+            raise CaffeReproError(f"it holds {planes.dtype}, but the first record {first.dtype}", records.where(index))
+        if planes.shape != expected and (same_size or len(planes) != expected[0]):
             raise CaffeReproError(
-                f"it is {images.describe_size(image)}, but the first record is {images.describe_size(first)}",
+                f"it is {format_shape(planes.shape)}, but the first record is {format_shape(expected)}",
                 records.where(index),
                 hint="a mean image needs one size (make-lmdb --resize HxW); leave out the output file "
                 "to get just the mean pixel and the colour components",
             )
-        planes = image.transpose(2, 0, 1).astype(exact, order="C")
-        rows = planes.reshape(channels, -1)
-        sums.pixels += rows.shape[1]
-        sums.products += np.vecdot(rows[:colors, None], rows[:colors])
-        if with_image:
-            image_sum += planes
-        else:
-            sums.values += rows.sum(axis=1)
-    if with_image:
-        sums.image = image_sum.astype(np.float64)
-        sums.values = sums.image.sum(axis=(1, 2))
-    return sums
+        waiting.append(planes.reshape(len(planes), -1))
+        size += planes.nbytes
+        if size >= _BYTES_PER_BLOCK or index == indices[-1]:
+            yield np.ascontiguousarray(np.concatenate(waiting, axis=1))
+            waiting, size = [], 0
+
+
+def _products(rows: Image) -> Doubles:
+    """Of every pair of rows, from their distances: OpenCV sums those exactly, and straight from bytes."""
+    squares = [cv2.norm(row, cv2.NORM_L2SQR) for row in rows]
+    products = np.diag(squares)
+    for i, j in combinations(range(len(rows)), 2):
+        products[i, j] = products[j, i] = (squares[i] + squares[j] - cv2.norm(rows[i], rows[j], cv2.NORM_L2SQR)) / 2
+    return products

@@ -8,7 +8,7 @@ from caffe_repro.data import images
 from caffe_repro.data.images import BadImageError, Color, Image
 from caffe_repro.proto.blobs import Floats, read_blob_file
 from caffe_repro.proto.positions import Origin
-from caffe_repro.proto.schema import Message
+from caffe_repro.proto.schema import Message, Shape
 
 
 @dataclass(frozen=True)
@@ -46,23 +46,26 @@ class Transform:
         """The crop and its top and left offsets: from uniform draws in training, else the centre."""
         if self.warp:
             image = images.resize(image, *self.warp)
+        size = image.shape[:2]
         if self.short_sides:
             position = int(draws[0] * len(self.short_sides)) if draws else (len(self.short_sides) - 1) // 2
-            image = images.resize_short_side(image, self.short_sides[position])
-        self.check(image)
+            size = images.size_at_short_side(size[0], size[1], self.short_sides[position])
+        self.check((*size, image.shape[2]))
         if not self.crop:
-            return image, 0, 0
-        spare_rows, spare_columns = image.shape[0] - self.crop, image.shape[1] - self.crop
+            return images.resize(image, *size), 0, 0
+        spare_rows, spare_columns = size[0] - self.crop, size[1] - self.crop
         top = int(draws[1] * (spare_rows + 1)) if draws else spare_rows // 2
         left = int(draws[2] * (spare_columns + 1)) if draws else spare_columns // 2
-        return image[top : top + self.crop, left : left + self.crop], top, left
+        if draws and size != image.shape[:2]:  # a test's crop is resized as in evaluation, to the last bit
+            return images.resized_window(image, size, top, left, self.crop), top, left
+        return images.resize(image, *size)[top : top + self.crop, left : left + self.crop], top, left
 
-    def check(self, image: Image) -> None:
+    def check(self, shape: Shape) -> None:
         """Of the image as it is just before the crop."""
-        channels = image.shape[2]
-        if min(image.shape[:2]) < self.crop:
+        height, width, channels = shape
+        if min(height, width) < self.crop:
             problem = f"crop_size is {self.crop}"
-        elif self.mean_image is not None and self.mean_image.shape != image.shape:
+        elif self.mean_image is not None and self.mean_image.shape != shape:
             problem = f"the mean image is {images.describe_size(self.mean_image)}"
         elif len(self.mean_pixel) not in (0, 1, channels):
             problem = f"there are {len(self.mean_pixel)} mean values (force_color: true expands grey images)"
@@ -71,7 +74,7 @@ class Transform:
         else:
             return
         place = f"in {self.owner} " if self.owner else ""
-        raise BadImageError(f"the image is {images.describe_size(image)}, but {place}{problem}")
+        raise BadImageError(f"the image is {channels}x{height}x{width}, but {place}{problem}")
 
 
 def _short_sides(options: Message, origin: Origin) -> range | None:

@@ -51,7 +51,7 @@ class Pass:
         if min(spare_rows, spare_columns) < 0 or resized.shape[2] != self.model.input_shape[0]:
             needed = format_shape(self.model.input_shape)
             raise BadImageError(f"the image is {images.describe_size(resized)}, but the net takes {needed}")
-        self.model.transform.check(resized)
+        self.model.transform.check(resized.shape)
         if self.method == "dense":
             return [View(resized, (0, 0), flipped) for flipped in (False, True)]
         if self.method == "center":

@@ -152,7 +152,7 @@ class Data(ImageSource):
 
         source = self.options.source
         origin = self.node.origin.at("data_param").at("source")
-        return open_records(origin.find(source, "database", hint=how_to_make(source)))
+        return open_records(origin.find(source, "database", hint=how_to_make(source)), shuffled=self.options.shuffle)
 
     def open_feed(self, setup: "FeedSetup") -> "Feed":
         from caffe_repro.data.image_feed import ImageFeed

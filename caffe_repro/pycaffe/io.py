@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe_repro.data import images
-from caffe_repro.data.datum import to_image
+from caffe_repro.data.datum import to_planes
 from caffe_repro.errors import CaffeReproError, StrPath, some_of
 from caffe_repro.files import read_bytes
 from caffe_repro.proto import schema
@@ -205,7 +205,7 @@ def array_to_datum(arr: Array, label: int | None = None) -> Message:
 def datum_to_array(datum: Message) -> Array:
     """An encoded record, which pycaffe cannot read, is decoded."""
     try:
-        values = to_image(datum, "stored").transpose(2, 0, 1)
+        values = to_planes(datum, "stored")
     except images.BadImageError as error:
         raise CaffeReproError(str(error)) from error
     return np.array(values, np.uint8 if datum.data else float, order="C")

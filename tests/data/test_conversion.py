@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 
 from caffe_repro.data import datum
+from caffe_repro.data.database import write_records
 from caffe_repro.data.opening import open_records
+from caffe_repro.data.statistics import measure
 from caffe_repro.proto.blobs import read_blob_file
+from caffe_repro.pycaffe.io import array_to_datum
 from tests.support.images import picture, write_tree
 
 
@@ -68,6 +71,23 @@ def test_mean_pixel_and_colour_components(cli, listed):
     assert np.allclose(found["mean_pixel"], pixels.mean(0))
     assert np.allclose(vectors.T * found["eigenvalues"] @ vectors, np.cov(pixels.T, bias=True))
     assert found["eigenvalues"] == sorted(found["eigenvalues"], reverse=True)
+
+
+@pytest.mark.parametrize(("shape", "count"), [((3, 300, 400), 7), ((1, 2, 2), 600), ((5, 1, 1), 300)])
+@pytest.mark.parametrize("dtype", [np.uint8, np.float32])
+def test_sums_are_exact_over_several_blocks_and_tasks(shape, count, dtype):
+    stack = np.random.default_rng(0).integers(250, 256, (count, *shape)).astype(dtype)
+    records = ((b"%08d" % n, array_to_datum(planes).SerializeToString()) for n, planes in enumerate(stack))
+    Path("db").mkdir()
+    write_records(Path("db"), records)
+    pixels = stack.swapaxes(0, 1).reshape(shape[0], -1).astype(float)
+    assert np.array_equal(open_records("db").read(count - 1)[0], stack[-1].transpose(1, 2, 0))
+    assert np.array_equal(measure(open_records("db")).mean_image, stack.mean(0, float).astype(np.float32))
+    for with_image in (True, False):
+        found = measure(open_records("db"), with_image)
+        assert np.allclose(found.mean_pixel, pixels.mean(1), rtol=1e-12)
+        expected = np.linalg.eigvalsh(np.atleast_2d(np.cov(pixels, bias=True)))[::-1] if shape[0] < 5 else []
+        assert np.allclose(found.eigenvalues, expected, rtol=1e-9)
 
 
 def test_by_default_the_files_own_bytes_in_a_seeded_shuffle(cli, listed):
