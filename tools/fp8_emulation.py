@@ -89,7 +89,10 @@ def train_and_score(train_data: Path, val_data: Path, seed: int) -> str:
         net, deploy, _ = write_files([variant], Path(folder), force=False)
         data = {"train_data": train_data, "val_data": val_data, "out": Path(folder)}
         options = TrainOptions(max_iter=1200, seed=seed, precision="fp8", **data)
-        return errors(deploy, train(read_job(net, options), CPU).weights, val_data)
+        job = read_job(net, options)
+        job.settings.ClearField("plateau")  # the rate falls to 0, or the last few updates would decide the score
+        job.settings.lr_policy, job.settings.power = "poly", 0.5
+        return errors(deploy, train(job, CPU).weights, val_data)
 
 
 def main() -> None:

@@ -1,6 +1,5 @@
 """Caffe's database record."""
 
-
 import numpy as np
 from google.protobuf.message import DecodeError
 

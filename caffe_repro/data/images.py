@@ -16,6 +16,7 @@ _FLAGS = {"color": cv2.IMREAD_COLOR, "gray": cv2.IMREAD_GRAYSCALE, "stored": cv2
 _JPEG_START, _JPEG_END = b"\xff\xd8", b"\xff\xd9"
 _PNG_START, _PNG_END = b"\x89PNG", b"IEND"
 _PNG_DEPTH_OFFSET = 24
+_RESIZE_MARGIN = 4  # pixels, so that no kept value feels the cut
 _FEWEST_VALUES_FOR_OPENCV = 10_000
 _TOO_LARGE = f"the image is over the limit of {limits.IMAGE_PIXELS:,} pixels"
 
@@ -79,9 +80,13 @@ def resize(image: Image, height: int, width: int) -> Image:
     """Bilinear, without antialiasing."""
     if image.shape[:2] == (height, width):
         return image
+    _check_resized(height, width)
+    return _with_channel_axis(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR))
+
+
+def _check_resized(height: int, width: int) -> None:
     if height * width > limits.IMAGE_PIXELS:
         raise BadImageError(f"resized to {height}x{width}, {_TOO_LARGE}")
-    return _with_channel_axis(cv2.resize(image, (width, height), interpolation=cv2.INTER_LINEAR))
 
 
 def size_at_short_side(height: int, width: int, side: int) -> tuple[int, int]:
@@ -93,19 +98,19 @@ def resize_short_side(image: Image, side: int) -> Image:
     return resize(image, *size_at_short_side(image.shape[0], image.shape[1], side))
 
 
-def resized_window(image: Image, size: tuple[int, int], top: int, left: int, side: int) -> Image:
-    """A square of what `resize` to `size` would give, without the rest. The two round differently, by one level."""
-    maps, window = [], []
-    for axis, start in enumerate((top, left)):
-        step = image.shape[axis] / size[axis]
-        first = (start + 0.5) * step - 0.5  # where the window's first pixel lies in the image
-        begin = max(0, math.floor(first))
-        window.append(slice(begin, math.floor(first + (side - 1) * step) + 2))
-        maps.append((step, first - begin))
-    (down, row), (across, column) = maps
-    matrix, flags = np.array([[across, 0, column], [0, down, row]]), cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
-    warped = cv2.warpAffine(image[*window], matrix, (side, side), flags=flags, borderMode=cv2.BORDER_REPLICATE)
-    return _with_channel_axis(warped)
+def resized_corner(image: Image, size: tuple[int, ...], rows: int, columns: int) -> Image:
+    """The top left of what `resize` to `size` would give, to the last bit, without the rest.
+
+    Cutting the other two sides off first would move the sampling grid, and so change the rounding.
+    """
+    height, width = image.shape[:2]
+    down, across = size[0] / height, size[1] / width
+    needed = image[: math.ceil(rows / down) + _RESIZE_MARGIN, : math.ceil(columns / across) + _RESIZE_MARGIN]
+    if needed.shape == image.shape or (down, across) == (1, 1):
+        return resize(image, *size)[:rows, :columns]
+    _check_resized(*size)
+    resized = cv2.resize(needed, None, fx=across, fy=down, interpolation=cv2.INTER_LINEAR)
+    return _with_channel_axis(resized)[:rows, :columns]
 
 
 def planar(image: Image) -> Image:

@@ -56,9 +56,7 @@ class Transform:
         spare_rows, spare_columns = size[0] - self.crop, size[1] - self.crop
         top = int(draws[1] * (spare_rows + 1)) if draws else spare_rows // 2
         left = int(draws[2] * (spare_columns + 1)) if draws else spare_columns // 2
-        if draws and size != image.shape[:2]:  # a test's crop is resized as in evaluation, to the last bit
-            return images.resized_window(image, size, top, left, self.crop), top, left
-        return images.resize(image, *size)[top : top + self.crop, left : left + self.crop], top, left
+        return images.resized_corner(image, size, top + self.crop, left + self.crop)[top:, left:], top, left
 
     def check(self, shape: Shape) -> None:
         """Of the image as it is just before the crop."""

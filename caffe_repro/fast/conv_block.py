@@ -1,16 +1,23 @@
 """Convolution, bias, ReLU and 2x2 max pooling as one operation, forward and backward."""
 
+import math
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from caffe_repro.fast import unfolded, winograd
+from caffe_repro.fast import products, winograd
 from caffe_repro.fast.epilogue import POOL, epilogue_for
 from caffe_repro.layers.convolution import Geometry
+
+Route = Literal["winograd", "product", "direct", "library"]
+
+_MOST_DIRECT_MULTIPLICATIONS = 2_000_000  # up to here, oneDNN takes longer to set up than to run
+_MOST_REMEMBERED_SHAPES = 256
+_direct_convolution = torch._C._nn.thnn_conv2d  # type: ignore[attr-defined]  # im2col and a product, as in Caffe
 
 
 @dataclass(frozen=True)
@@ -22,27 +29,45 @@ class ConvBlock:
     relu: bool
     pool: bool  # only after a ReLU
     filters: winograd.FilterCache = field(default_factory=winograd.FilterCache)
+    _routes: dict[object, Route] = field(default_factory=dict)
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        if not self.uses_winograd(x, weight) and unfolded.suits(x, weight, self.geometry, self.groups):
-            y = unfolded.unfolded_convolution(x, weight, bias, self.geometry)
+        route, geometry = self.route(x, weight), self.geometry
+        if route == "product":
+            y = products.unfolded_convolution(x, weight, bias, geometry)
             return self._pooled(y.relu() if self.relu else y)
         if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, weight, bias)):
             return _Differentiable.apply(x, weight, bias, self)
-        if self.pool and self.uses_winograd(x, weight) and not (x.shape[2] % 2 or x.shape[3] % 2):
+        if route == "direct":
+            y = _direct_convolution(x, weight, geometry.kernel, bias, geometry.stride, geometry.pad)
+            return self._pooled(y.relu_() if self.relu else y)
+        if self.pool and route == "winograd" and not (x.shape[2] % 2 or x.shape[3] % 2):
             return winograd.convolve(x, self.filters.of(weight), bias, relu=True, pool=True)
         return self._pooled(self.activated(x, weight, bias))
 
-    def uses_winograd(self, x: Tensor, weight: Tensor) -> bool:
+    def route(self, x: Tensor, weight: Tensor) -> Route:
+        """Remembered, since choosing takes as long as a small convolution."""
+        if (route := self._routes.get(key := (x.shape, x.dtype, x.device))) is None:
+            if len(self._routes) >= _MOST_REMEMBERED_SHAPES:
+                self._routes.clear()
+            route = self._routes[key] = self._choose_route(x, weight)
+        return route
+
+    def _choose_route(self, x: Tensor, weight: Tensor) -> Route:
         geometry = self.geometry
-        is_plain = geometry.stride == geometry.pad == geometry.dilation == (1, 1) and self.groups == 1
-        return is_plain and winograd.suits(x, weight)
+        is_dense = geometry.dilation == (1, 1) and self.groups == 1
+        if is_dense and geometry.stride == geometry.pad == (1, 1) and winograd.suits(x, weight):
+            return "winograd"
+        if products.suits(x, weight, geometry, self.groups):
+            return "product"
+        multiplications = len(x) * math.prod(geometry.output_sides(x.shape[2:])) * weight.numel()
+        return "direct" if is_dense and x.is_cpu and multiplications <= _MOST_DIRECT_MULTIPLICATIONS else "library"
 
     def activated(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Everything but the pooling."""
-        if self.uses_winograd(x, weight):
+        if self.route(x, weight) == "winograd":
             return winograd.convolve(x, self.filters.of(weight), bias, self.relu)
-        x, weight = _channels_last(x), _channels_last(weight)
+        x, weight = channels_last(x), channels_last(weight)
         # cuDNN's fused kernels are made for tensor cores, which take channels eight at a time.
         fits_cudnn = x.is_cuda and x.dtype == torch.bfloat16 and not (weight.shape[0] % 8 or weight.shape[1] % 8)
         fits_cudnn &= x[:, 0].numel() * max(weight.shape[:2]) < 2**31  # only conv2d splits a batch beyond that
@@ -53,20 +78,20 @@ class ConvBlock:
 
     def gradients(self, diff: Tensor, x: Tensor, weight: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
         """Of the input, the weight and the bias, from that of the convolution's own output."""
-        if self.uses_winograd(x, weight):
+        if self.route(x, weight) == "winograd":
             return [
                 winograd.convolve(diff, self.filters.of(weight, backward=True)) if needed[0] else None,
                 winograd.filter_gradient(x, diff) if needed[1] else None,
                 diff.sum((0, 2, 3)) if needed[2] else None,
             ]
-        tensors = map(_channels_last, (diff, x, weight))
+        tensors = map(channels_last, (diff, x, weight))
         diffs = torch.ops.aten.convolution_backward(
             *tensors, [len(weight)], *self._settings, False, [0, 0], self.groups, needed
         )
         return [diff if is_needed else None for diff, is_needed in zip(diffs, needed, strict=True)]
 
     def _pooled(self, y: Tensor) -> Tensor:
-        return F.max_pool2d(_channels_last(y), *POOL) if self.pool else y
+        return torch.max_pool2d(channels_last(y), *POOL) if self.pool else y
 
     @property
     def _settings(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:
@@ -78,7 +103,7 @@ class _Differentiable(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, block: ConvBlock) -> Tensor:
-        y, codes = _channels_last(block.activated(x, weight, bias)), None
+        y, codes = channels_last(block.activated(x, weight, bias)), None
         ctx.block, ctx.epilogue, ctx.unpooled_shape = block, epilogue_for(y), y.shape
         if block.pool:
             y, codes = ctx.epilogue.pool(y)
@@ -91,13 +116,15 @@ class _Differentiable(torch.autograd.Function):
         x, weight, y, codes = ctx.saved_tensors
         sums = None
         if codes is not None:
-            diff, sums = ctx.epilogue.unpool(_channels_last(diff), y, codes, ctx.unpooled_shape)
+            diff, sums = ctx.epilogue.unpool(channels_last(diff), y, codes, ctx.unpooled_shape)
         elif y is not None:
-            diff, sums = ctx.epilogue.masked(_channels_last(diff), y)
+            diff, sums = ctx.epilogue.masked(channels_last(diff), y)
         of_input, of_weight, of_bias = ctx.needs_input_grad[:3]
         *diffs, bias_diff = ctx.block.gradients(diff, x, weight, (of_input, of_weight, of_bias and sums is None))
         return *diffs, sums if of_bias and sums is not None else bias_diff, None
 
 
-def _channels_last(tensor: Tensor) -> Tensor:
+def channels_last(tensor: Tensor) -> Tensor:
+    if tensor.shape[1] == 1:  # it is both layouts at once, and only its strides say which a result should have
+        tensor = tensor.to(memory_format=torch.channels_last)
     return tensor.contiguous(memory_format=torch.channels_last)

@@ -1,25 +1,29 @@
 """Replaces the reference steps of each matched pattern with one fused step."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import torch
 from torch import Tensor
 
 from caffe_repro.data.augment import Crops
-from caffe_repro.fast import opt_in
-from caffe_repro.fast.conv_block import ConvBlock
+from caffe_repro.fast import opt_in, products
+from caffe_repro.fast.conv_block import ConvBlock, channels_last
 from caffe_repro.graph.ir import Value
 from caffe_repro.layers.convolution import Convolution
+from caffe_repro.layers.inner_product import InnerProduct
+from caffe_repro.layers.pooling import Pooling
 from caffe_repro.net.patterns import MOST_PIXEL_CHANNELS, Block, convolution_blocks, convolution_stacks
 from caffe_repro.net.plan import Plan
 from caffe_repro.net.program import Step
+
+_FEWEST_VALUES_TO_REARRANGE = 2**15
 
 
 def fuse_blocks(plan: Plan, steps: Sequence[Step], keep: Collection[Value]) -> list[Step]:
     by_layer = {step.layers[0]: step for step in steps}
     for block in convolution_blocks(plan, keep):
         by_layer[block[0]] = _fused(block, [by_layer[block[0]], *(by_layer.pop(planned) for planned in block[1:])])
-    return list(by_layer.values())
+    return [_ALONE.get(type(step.layers[0].layer), lambda step: step)(step) for step in by_layer.values()]
 
 
 def fuse_stacks(plan: Plan, steps: Sequence[Step], keep: Collection[Value], in_fp8: bool) -> list[Step]:
@@ -39,14 +43,45 @@ def _fused(layers: Block, steps: list[Step]) -> Step:
     assert isinstance(convolution, Convolution)
     geometry = convolution.geometry
     block = ConvBlock(geometry, convolution.options.group, relu=len(layers) > 1, pool=len(layers) > 2)
+    # On less than this the kernel overhangs, which Caffe allows and torch does not.
+    least_height, least_width = geometry.overhangs((0, 0))
 
     def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
         (x,) = bottoms
-        if is_eager(x) and x.numel() and not any(geometry.overhangs(x.shape[2:])):
+        if _is_eager() and x.numel() and x.shape[2] >= least_height and x.shape[3] >= least_width:
             return [block(x, *params)]
         return _one_by_one(steps, bottoms, params)
 
     return Step(layers, compute)
+
+
+def _turned(step: Step) -> Step:
+    options, shapes = step.layers[0].layer.options, [spec.shape for spec in step.layers[0].specs]
+    if options.axis != 1 or options.transpose or not products.gains_by_turning(shapes[0]):
+        return step
+
+    def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
+        if params[0].shape != shapes[0] or not _is_eager():
+            return step.compute(bottoms, params)
+        return [
+            products.affine(bottoms[0].flatten(1), params[0], params[1].flatten() if shapes[1:] else None).contiguous()
+        ]
+
+    return Step(step.layers, compute)
+
+
+def _across_channels(step: Step) -> Step:
+    """On a CPU, torch pools many channels at once only if they lie side by side."""
+
+    def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
+        (x,) = bottoms
+        gains = x.is_cpu and x.numel() >= _FEWEST_VALUES_TO_REARRANGE and _is_eager()
+        return step.compute([channels_last(x) if gains else x], params)
+
+    return Step(step.layers, compute)
+
+
+_ALONE: dict[type, Callable[[Step], Step]] = {InnerProduct: _turned, Pooling: _across_channels}
 
 
 def _stacked(blocks: list[Step]) -> Step:
@@ -56,7 +91,7 @@ def _stacked(blocks: list[Step]) -> Step:
 
     def compute(bottoms: Sequence[Tensor | Crops], params: Sequence[Tensor]) -> Sequence[Tensor]:
         (x,) = bottoms
-        if not (is_eager(params[0]) and all(x.shape) and opt_in.runs_convolution_kernels(params[0].device)):
+        if not (_is_eager() and all(x.shape) and opt_in.runs_convolution_kernels(params[0].device)):
             return _one_by_one(blocks, [x.finished() if isinstance(x, Crops) else x], params)
         if isinstance(x, Tensor) and x.shape[1] <= MOST_PIXEL_CHANNELS and x.requires_grad and torch.is_grad_enabled():
             (x,) = blocks[0].compute([x], params[:2])
@@ -72,11 +107,11 @@ def _one_by_one(steps: Sequence[Step], bottoms: Sequence[Tensor], params: Sequen
     return bottoms
 
 
-def is_eager(x: Tensor) -> bool:
+def _is_eager() -> bool:
     """Torch's own tools, applied to a whole net, get the plain operations that they know."""
     return not (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
-        or torch.is_autocast_enabled(x.device.type)
+        or torch._C._is_any_autocast_enabled()
         or torch._C._are_functorch_transforms_active()
     )

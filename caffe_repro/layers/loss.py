@@ -25,12 +25,12 @@ def normalization_of(loss_param: Message, default: str) -> str:
     return default
 
 
-def normalized(terms: Tensor, counted: Tensor, normalization: str) -> Tensor:
+def normalized(terms: Tensor, counted: Tensor | None, normalization: str) -> Tensor:
     """The sum of the terms that count, over Caffe's divisor. Axis 0 is the batch."""
-    total = torch.where(counted, terms, 0).sum()
-    if normalization == "VALID":
+    total = (terms if counted is None else torch.where(counted, terms, 0)).sum()
+    if normalization == "VALID" and counted is not None:
         return total / counted.sum().clamp(min=1)
-    return total / max(1, {"FULL": terms.numel(), "BATCH_SIZE": terms.shape[0], "NONE": 1}[normalization])
+    return total / max(1, {"BATCH_SIZE": terms.shape[0], "NONE": 1}.get(normalization, terms.numel()))
 
 
 def is_plain_mean(normalization: str, ignored_label: int | None) -> bool:
@@ -38,8 +38,9 @@ def is_plain_mean(normalization: str, ignored_label: int | None) -> bool:
     return normalization != "NONE" and (normalization != "VALID" or ignored_label is None)
 
 
-def counted_among(labels: Tensor, ignored_label: int | None) -> Tensor:
-    return torch.ones_like(labels, dtype=torch.bool) if ignored_label is None else labels.long() != ignored_label
+def counted_among(labels: Tensor, ignored_label: int | None) -> Tensor | None:
+    """None if all count, which saves a small net several operations."""
+    return None if ignored_label is None else labels.long() != ignored_label
 
 
 class LabelledLayer(Layer):
@@ -65,13 +66,13 @@ class LabelledLayer(Layer):
             )
         return [()]
 
-    def aligned(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def aligned(self, scores: Tensor, labels: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
         """Scores as (outer, classes, inner); indices, and which of them count, as (outer, 1, inner)."""
         axis = self.class_axis % scores.ndim
         scores = scores.reshape(-1, scores.shape[axis], math.prod(scores.shape[axis + 1 :]))
         indices = labels.reshape(-1, 1, scores.shape[2]).long()
         counted = counted_among(indices, self.ignored_label)
-        return scores, indices * counted, counted
+        return scores, indices if counted is None else indices * counted, counted
 
     def at_labels(self, scores: Tensor, indices: Tensor) -> Tensor:
         with self.explaining_range(indices, scores.shape[1], "label", "classes"):
@@ -85,7 +86,7 @@ class _SoftmaxLoss(LabelledLayer):
         per_sample = len(bottoms) == 2 and self.class_axis % len(bottoms[0]) > 0
         return per_sample and is_plain_mean(self.normalization, self.ignored_label)
 
-    @property
+    @cached_property
     def normalization(self) -> str:
         return normalization_of(self.node.definition.loss_param, "VALID")
 
@@ -190,12 +191,13 @@ class Accuracy(LabelledLayer):
         scores, indices, counted = self.aligned(scores.detach(), labels)
         # A tie counts against the label, so a net that outputs a constant scores 0.
         at_least_as_high = (~(scores < self.at_labels(scores, indices))).sum(1, keepdim=True)
-        hits = ((at_least_as_high <= self.options.top_k) & counted).to(scores.dtype)
+        hits = (at_least_as_high <= self.options.top_k).to(scores.dtype)
         tops = [normalized(hits, counted, "VALID")]
         if len(self.node.tops) == 2:
+            weights = torch.ones_like(hits) if counted is None else counted.to(hits.dtype)
             per_class = scores.new_zeros(scores.shape[1])
-            totals = per_class.index_add(0, indices.flatten(), counted.flatten().to(scores.dtype))
-            tops.append(per_class.index_add(0, indices.flatten(), hits.flatten()) / totals.clamp(min=1))
+            totals = per_class.index_add(0, indices.flatten(), weights.flatten())
+            tops.append(per_class.index_add(0, indices.flatten(), (hits * weights).flatten()) / totals.clamp(min=1))
         return tops
 
     def depends_on_version(self, scores: Tensor, labels: Tensor) -> bool:
@@ -203,7 +205,7 @@ class Accuracy(LabelledLayer):
         scores, indices, counted = self.aligned(scores, labels)
         own, top_k = self.at_labels(scores, indices), self.options.top_k
         is_open = ((scores > own).sum(1, keepdim=True) < top_k) & ((scores >= own).sum(1, keepdim=True) > top_k)
-        return bool((is_open & counted).any() or not counted.any())
+        return bool(is_open.any() if counted is None else (is_open & counted).any() or not counted.any())
 
     def is_batch_separable(self, scores: Shape, labels: Shape) -> bool:
         return self.ignored_label is None and len(self.node.tops) == 1 and self.class_axis % len(scores) > 0

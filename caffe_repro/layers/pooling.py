@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 
 from caffe_repro.graph.ir import Node
 from caffe_repro.layers.base import Arithmetic, Layer, Window
@@ -26,6 +27,7 @@ class PoolGeometry:
             outputs.append(count - 1 if any(self.pad) and (count - 1) * stride >= side + pad else count)
         return tuple(outputs)
 
+    @cached_property
     def torch_agrees(self) -> bool:
         """Torch allows less padding, and always drops a window that starts outside the image."""
         sizes = zip(self.kernel, self.stride, self.pad, strict=True)
@@ -41,13 +43,13 @@ class PoolGeometry:
         return F.pad(bottom, (*columns, *rows), value=value)
 
     def maximum(self, bottom: Tensor) -> Tensor:
-        if self.torch_agrees():
+        if self.torch_agrees:
             return F.max_pool2d(bottom, self.kernel, self.stride, self.pad, ceil_mode=self.round_up)
         return F.max_pool2d(self.padded(bottom, torch.finfo(bottom.dtype).min), self.kernel, self.stride)
 
     def maximum_and_mask(self, bottom: Tensor) -> list[Tensor]:
         """The mask holds each maximum's place in its plane, or -1 for a window outside the image."""
-        if self.torch_agrees():
+        if self.torch_agrees:
             top, places = F.max_pool2d(
                 bottom, self.kernel, self.stride, self.pad, ceil_mode=self.round_up, return_indices=True
             )
@@ -73,7 +75,7 @@ class PoolGeometry:
 
     def average(self, bottom: Tensor) -> Tensor:
         """Padding counts in the divisor; the overhang beyond it does not."""
-        if self.torch_agrees():
+        if self.torch_agrees:
             return F.avg_pool2d(bottom, self.kernel, self.stride, self.pad, ceil_mode=self.round_up)
         sums = F.avg_pool2d(self.padded(bottom, 0), self.kernel, self.stride, divisor_override=1)
         rows, columns = (
@@ -110,7 +112,7 @@ class _Pooler(Layer):
     def is_random(self) -> bool:
         return self.training and self.method == "STOCHASTIC"
 
-    @property
+    @cached_property
     def method(self) -> str:
         return enum_name(self.options, "pool")
 
@@ -125,12 +127,19 @@ class Pooling(_Pooler):
             self.arithmetic = "full"  # bf16 cannot hold the mask's indices
 
     def geometry(self, bottom: Shape) -> PoolGeometry:
+        return self._read_geometry(bottom[2:]) if self.options.global_pooling else self._local_geometry
+
+    @cached_property
+    def _local_geometry(self) -> PoolGeometry:
+        return self._read_geometry(())
+
+    def _read_geometry(self, sides: Shape) -> PoolGeometry:
         stride, pad = self._pair("stride", "stride"), self._pair("pad", "pad")
         kernel = self._pair("kernel_size", "kernel")
         if self.options.global_pooling:
             if any(kernel) or any(pad) or stride != (1, 1):
                 raise self.error("global_pooling takes no kernel size, pad or stride", "global_pooling")
-            kernel = bottom[2:]
+            kernel = sides
         if not (all(kernel) and all(stride)):
             raise self.error("kernel_size or stride is missing or 0", "kernel_size", hint="set it in pooling_param")
         if any(p >= k for p, k in zip(pad, kernel, strict=True)):

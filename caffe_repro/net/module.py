@@ -33,7 +33,7 @@ class Net(nn.Module):
         self.plan = plan
         self.class_names = match.class_names or tuple(plan.graph.header.class_name)
         self.layers = nn.ModuleDict()
-        self._slots: list[tuple[nn.Module, str]] = []
+        self._slots: list[tuple[Any, str]] = []
         for index, param in enumerate(plan.params):
             if not self._slots or param.owner is not plan.params[index - 1].owner:
                 holder = self.layers[self._attribute_name(param.owner.name)] = nn.Module()
@@ -58,7 +58,11 @@ class Net(nn.Module):
     @property
     def param_list(self) -> list[nn.Parameter]:
         """One tensor for each of `plan.params`."""
-        return [getattr(holder, name) for holder, name in self._slots]
+        return [
+            # Going through the module is ten times as slow, and is needed only under torch's parametrizations.
+            holder._parameters[name] if name in holder._parameters else getattr(holder, name)
+            for holder, name in self._slots
+        ]
 
     @property
     def params(self) -> dict[str, list[nn.Parameter]]:

@@ -44,14 +44,17 @@ def reference_step(plan: Plan, planned: PlannedLayer) -> Step:
         raise planned.node.origin.at("propagate_down").error("give propagate_down once per bottom, or not at all")
     blocked = set() if plan.graph.header.force_backward else {i for i, flag in enumerate(flags) if not flag}
 
+    layer, names = planned.layer, [spec.name for spec in planned.specs]
+    shapes = [spec.shape for spec in planned.specs]
+    is_reshaped = shapes != [plan.params[index].shape for index in planned.params]  # by PERMISSIVE sharing
+
     def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
         if blocked:
             bottoms = [bottom.detach() if i in blocked else bottom for i, bottom in enumerate(bottoms)]
-        blobs = {
-            spec.name: param if param.shape == spec.shape else param.reshape(spec.shape)  # PERMISSIVE sharing
-            for spec, param in zip(planned.specs, params, strict=True)
-        }
-        return planned.layer.forward(*bottoms, **blobs)
+        if not names:
+            return layer.forward(*bottoms)
+        blobs = map(Tensor.reshape, params, shapes) if is_reshaped else params
+        return layer.forward(*bottoms, **dict(zip(names, blobs, strict=True)))
 
     return Step((planned,), compute)
 

@@ -1,4 +1,4 @@
-"""The reference net with Caffe's memory: a blob for each top, and parameters that are views of blobs."""
+"""A net with Caffe's memory: a blob for each top, and parameters that are views of blobs."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from caffe_repro.fast.fusion import fuse_blocks
 from caffe_repro.graph.ir import Value
 from caffe_repro.graph.wiring import AUTOMATIC_TOP
 from caffe_repro.layers.generators import DummyData
@@ -15,7 +16,7 @@ from caffe_repro.layers.sources import FedSource, Source
 from caffe_repro.net.matching import Match
 from caffe_repro.net.module import Net
 from caffe_repro.net.plan import Plan, PlannedLayer
-from caffe_repro.net.program import reference_step
+from caffe_repro.net.program import reference_steps
 from caffe_repro.proto.blobs import Floats
 from caffe_repro.proto.schema import Shape, format_shape
 from caffe_repro.pycaffe.blob import Blob
@@ -40,6 +41,8 @@ class Engine(Net):
         self._tensors = self.param_list
         self._users: list[list[tuple[Runner, int]]] = [[] for _ in plan.params]  # the owner first
         self._weighted_shapes: dict[Blob, Shape] = {}
+        # Every value is kept, so each step is one layer, run in the fastest way.
+        self._steps = {step.layers[0]: step for step in fuse_blocks(plan, reference_steps(plan), plan.shapes)}
         blob_of: dict[Value, Blob] = {}
         for wired in wire(plan):
             for top in wired.tops:
@@ -66,8 +69,9 @@ class Engine(Net):
             runner = Runner(wired, bottoms, tops)
         else:
             learns = [self._tensors[index].requires_grad for index in planned.params]
-            step = reference_step(self.plan, planned)
-            (runner := StepRunner(wired, bottoms, tops)).set_up(step, learns, self.plan.graph.overwriters)
+            (runner := StepRunner(wired, bottoms, tops)).set_up(
+                self._steps[planned], learns, self.plan.graph.overwriters
+            )
             self._add_blobs(runner, planned)
         return runner
 

@@ -68,7 +68,7 @@ class _Recording(NamedTuple):
 
 
 class StepRunner(Runner):
-    """Runs a reference step."""
+    """Runs a step of one layer."""
 
     def set_up(self, step: Step, learns: Sequence[bool], overwritten: Mapping[Value, Node]) -> None:
         self._planned, self._compute = step.layers[0], step.compute

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from caffe_repro.data import sampling
@@ -70,17 +70,16 @@ def test_the_crop_lies_inside_an_image_whose_shorter_side_is_in_range(height, wi
     assert 8 <= side <= 16
     assert abs(max(rescaled.shape[:2]) - side * max(height, width) / min(height, width)) <= 0.5
     assert crop.shape == (8, 8, 3)
-    assert np.abs(crop.astype(int) - rescaled[top : top + 8, left : left + 8]).max() <= 1  # it is cut out first
+    assert np.array_equal(crop, rescaled[top : top + 8, left : left + 8])
 
 
-@given(st.integers(1, 90), st.integers(1, 90), st.sampled_from([1, 3]), st.tuples(UNIFORM, UNIFORM, UNIFORM))
-def test_cropping_before_resizing_changes_only_the_rounding_and_only_in_training(height, width, channels, draws):
+@given(st.integers(1, 300), st.integers(1, 300), st.sampled_from([1, 3]), st.tuples(UNIFORM, UNIFORM, UNIFORM))
+@example(64, 90, 3, (0.25, 0.1, 0.1))  # exactly half, for which OpenCV has other code
+def test_cropping_before_resizing_changes_no_pixel(height, width, channels, draws):
     image = np.random.default_rng(0).integers(0, 256, (height, width, channels), np.uint8)
-    transform = Transform(short_sides=range(16, 49), crop=16)
-    for chosen, levels in ((draws, 1), (None, 0)):
-        crop, top, left = transform.cut(image, chosen)
-        whole = replace(transform, crop=0).cut(image, chosen)[0]
-        assert np.abs(crop.astype(int) - whole[top : top + 16, left : left + 16]).max() <= levels
+    transform = Transform(short_sides=range(16, 80), crop=16)
+    crop, top, left = transform.cut(image, draws)
+    assert np.array_equal(crop, replace(transform, crop=0).cut(image, draws)[0][top : top + 16, left : left + 16])
 
 
 def assert_uniform(values, count):

@@ -1,6 +1,7 @@
 """Every fused path against the reference net, on outputs and gradients."""
 
 import json
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,7 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from caffe_repro import load_net
-from caffe_repro.fast import unfolded, winograd
+from caffe_repro.fast import products, winograd
+from caffe_repro.fast.conv_block import ConvBlock
 from caffe_repro.proto.prototxt import parse_net
 from caffe_repro.vgg.configs import CONFIGS
 from caffe_repro.vgg.nets import deploy_net_text
@@ -42,8 +44,32 @@ def test_many_images_strips_of_one_and_bf16(device, precision, shape):
 
 
 def test_a_convolution_that_is_mostly_weights(monkeypatch):
-    monkeypatch.setattr(unfolded, "_FEWEST_WEIGHTS", 1)
+    monkeypatch.setattr(products, "_FEWEST_WEIGHTS", 1)
     assert worst_error(block(5, 6, RELU, "kernel_size: [3, 2] stride: [1, 2]"), (2, 5, 7, 9)) < TOLERANCE["fp32"]
+
+
+@pytest.mark.parametrize(
+    ("route", "shape", "outputs"),
+    [
+        ("direct", (2, 1, 9, 8), 5),
+        ("product", (1, 96, 2, 3), 96),
+        ("winograd", (7, 64, 7, 9), 64),
+        ("library", (9, 1, 40, 41), 32),
+    ],
+)
+def test_each_route(route, shape, outputs):
+    with patch.object(ConvBlock, "_choose_route", autospec=True, side_effect=ConvBlock._choose_route) as spy:
+        assert worst_error(block(shape[1], outputs, RELU + POOL), shape) < TOLERANCE["fp32"]
+    assert ConvBlock._choose_route(*spy.call_args.args) == route
+
+
+@pytest.mark.parametrize("options", ["num_output: 1024", "num_output: 1025 bias_term: false"])
+@pytest.mark.parametrize("batch", [1, 7, 250])
+def test_a_large_inner_product(batch, options):
+    file = parse_net(f"""input: "x" input_shape {{ dim: [1, 16, 8, 8] }}
+        layer {{ name: "fc" type: "InnerProduct" bottom: "x" top: "y" inner_product_param {{
+            {options} weight_filler {{ type: "msra" }} bias_filler {{ type: "gaussian" }} }} }} {RELU}""")
+    assert worst_error(file, (batch, 16, 8, 8)) < TOLERANCE["fp32"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

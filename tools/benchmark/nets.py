@@ -51,7 +51,7 @@ def with_inputs(path, batch):
     from caffe_repro.proto import schema
 
     graph, shapes, layers = read_graph(path, "TEST", ["test-on-test"]), {}, []
-    is_recurrent = any(node.type in ("LSTM", "RNN") for node in graph.nodes)  # its first axis is time
+    is_recurrent = any(node.type in ("LSTM", "RNN") for node in graph.nodes)  # a sequence has its batch second
     for node in graph.nodes:
         layer, names = schema.copy_of(node.definition), list(node.definition.top)
         if node.type == "Input":
@@ -68,7 +68,7 @@ def with_inputs(path, batch):
                 if layer.HasField(field):
                     getattr(layer, field).weight_filler.CopyFrom(schema.FillerParameter(type="xavier"))
     for shape in shapes.values():
-        shape[int(is_recurrent and len(shape) > 1)] = batch
+        shape[int(is_recurrent and shape[0] == 1)] = batch
     first = {
         "name": "inputs",
         "type": "Input",
