@@ -62,6 +62,7 @@ class DenseNet(FastNet):
         ((name, value),), (output,) = self.plan.inputs.items(), self.plan.graph.outputs
         extents = torch.tensor([self._extents_of(size) for size in sizes]).transpose(0, 1)
         self._smallest = extents.amin(1)
+        self.may_split = set(sizes) == {batch.shape[2:]}  # clearing knows each image by its place in the whole batch
         self._extents = (extents.pin_memory() if batch.is_cuda else extents).to(batch.device, non_blocking=True)
         return self.compute({name: self._cleared(batch, value)}, [output])[output]
 

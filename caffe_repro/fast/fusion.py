@@ -48,7 +48,7 @@ def _fused(layers: Block, steps: list[Step]) -> Step:
 
     def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
         (x,) = bottoms
-        if _is_eager() and x.numel() and x.shape[2] >= least_height and x.shape[3] >= least_width:
+        if is_eager() and x.numel() and x.shape[2] >= least_height and x.shape[3] >= least_width:
             return [block(x, *params)]
         return _one_by_one(steps, bottoms, params)
 
@@ -61,7 +61,7 @@ def _turned(step: Step) -> Step:
         return step
 
     def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
-        if params[0].shape != shapes[0] or not _is_eager():
+        if params[0].shape != shapes[0] or not is_eager():
             return step.compute(bottoms, params)
         return [
             products.affine(bottoms[0].flatten(1), params[0], params[1].flatten() if shapes[1:] else None).contiguous()
@@ -75,7 +75,7 @@ def _across_channels(step: Step) -> Step:
 
     def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
         (x,) = bottoms
-        gains = x.is_cpu and x.numel() >= _FEWEST_VALUES_TO_REARRANGE and _is_eager()
+        gains = x.is_cpu and x.numel() >= _FEWEST_VALUES_TO_REARRANGE and is_eager()
         return step.compute([channels_last(x) if gains else x], params)
 
     return Step(step.layers, compute)
@@ -91,7 +91,7 @@ def _stacked(blocks: list[Step]) -> Step:
 
     def compute(bottoms: Sequence[Tensor | Crops], params: Sequence[Tensor]) -> Sequence[Tensor]:
         (x,) = bottoms
-        if not (_is_eager() and all(x.shape) and opt_in.runs_convolution_kernels(params[0].device)):
+        if not (is_eager() and all(x.shape) and opt_in.runs_convolution_kernels(params[0].device)):
             return _one_by_one(blocks, [x.finished() if isinstance(x, Crops) else x], params)
         if isinstance(x, Tensor) and x.shape[1] <= MOST_PIXEL_CHANNELS and x.requires_grad and torch.is_grad_enabled():
             (x,) = blocks[0].compute([x], params[:2])
@@ -107,7 +107,7 @@ def _one_by_one(steps: Sequence[Step], bottoms: Sequence[Tensor], params: Sequen
     return bottoms
 
 
-def _is_eager() -> bool:
+def is_eager() -> bool:
     """Torch's own tools, applied to a whole net, get the plain operations that they know."""
     return not (
         torch.compiler.is_compiling()

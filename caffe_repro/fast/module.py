@@ -1,6 +1,6 @@
 """The net that users get: the reference net, with fused steps and a chosen precision."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -8,18 +8,22 @@ from torch import Tensor, nn
 
 from caffe_repro.fast import opt_in
 from caffe_repro.fast.copies import WeightCopies
-from caffe_repro.fast.fusion import fuse_blocks, fuse_stacks
+from caffe_repro.fast.fusion import fuse_blocks, fuse_stacks, is_eager
+from caffe_repro.fast.pieces import Piecewise, in_pieces
 from caffe_repro.fast.precision import Precision, in_bf16, is_reduced, set_tf32
 from caffe_repro.graph.ir import Value
 from caffe_repro.net.matching import Match
 from caffe_repro.net.module import Net
 from caffe_repro.net.patterns import fp8_convolutions
 from caffe_repro.net.plan import Plan
-from caffe_repro.net.program import Step
+from caffe_repro.net.program import Program, Step
 
 
 class FastNet(Net):
     """Its parameters are the reference net's, so weights and snapshots pass freely between the two."""
+
+    may_split = True
+    _split: tuple[object, Piecewise | None] = (None, None)
 
     def __init__(
         self,
@@ -54,6 +58,20 @@ class FastNet(Net):
 
     def _in_precision(self, steps: list[Step]) -> list[Step]:
         return [in_bf16(step, self._copies) for step in steps] if is_reduced(self.precision) else steps
+
+    def run(self, program: Program, inputs: dict[Value, Any], params: Sequence[Tensor]) -> dict[Value, Tensor]:
+        first: Any = next(iter(inputs.values()), None)
+        is_cpu_batch = isinstance(first, Tensor) and first.is_cpu and first.ndim and len(first) > 1
+        if not (is_cpu_batch and self.may_split and not torch.is_grad_enabled() and is_eager()):
+            return program.run(inputs, params)
+        shapes = {value.name: tuple(tensor.shape) for value, tensor in inputs.items()}
+        # Only the latest is remembered. In training mode, fewer layers may be split.
+        if (key := (program, shapes, self.training)) != self._split[0]:
+            self._split = key, in_pieces(program, self.plan.shapes_for(shapes), len(first))
+        return (self._split[1] or program).run(inputs, params)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_split": (None, None)}
 
     def compute(self, inputs: Mapping[str, Any], wanted: Collection[Value]) -> dict[Value, Tensor]:
         if torch.cuda.is_initialized():

@@ -100,7 +100,10 @@ class Net(nn.Module):
         if keep not in self._programs:
             self._programs[keep] = Program(self.steps(keep), keep)
         program, params = self._programs[keep], self.param_list
-        return program.run(self._checked(inputs, params, program.crop_inputs), params)
+        return self.run(program, self._checked(inputs, params, program.crop_inputs), params)
+
+    def run(self, program: Program, inputs: dict[Value, Any], params: Sequence[Tensor]) -> dict[Value, Tensor]:
+        return program.run(inputs, params)
 
     def steps(self, keep: Collection[Value]) -> list[Step]:
         """How to run the net so that the values in `keep` exist."""

@@ -63,6 +63,7 @@ class Program:
     """Runs steps in order, and lets go of each value after its last use unless it is to be kept."""
 
     def __init__(self, steps: Sequence[Step], keep: Collection[Value]):
+        self.steps, self.keep = steps, keep
         self.crop_inputs = {bottom for step in steps if step.reads_crops for bottom in step.bottoms}
         self.crop_inputs -= {*keep, *(bottom for step in steps if not step.reads_crops for bottom in step.bottoms)}
         last_use = {value: index for index, step in enumerate(steps) for value in (*step.tops, *step.bottoms)}

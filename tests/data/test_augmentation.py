@@ -75,6 +75,7 @@ def test_the_crop_lies_inside_an_image_whose_shorter_side_is_in_range(height, wi
 
 @given(st.integers(1, 300), st.integers(1, 300), st.sampled_from([1, 3]), st.tuples(UNIFORM, UNIFORM, UNIFORM))
 @example(64, 90, 3, (0.25, 0.1, 0.1))  # exactly half, for which OpenCV has other code
+@example(71, 71, 1, (0.875, 0.0, 0.0))  # so near to 1 that the corner keeps its size
 def test_cropping_before_resizing_changes_no_pixel(height, width, channels, draws):
     image = np.random.default_rng(0).integers(0, 256, (height, width, channels), np.uint8)
     transform = Transform(short_sides=range(16, 80), crop=16)

@@ -15,13 +15,20 @@ from caffe_repro.data.folder_tree import read_tree
 
 SCRIPTS = Path(sys.executable).parent
 TIMED_IN_PYTHON = """
-import time, caffe_repro
+import re, sys, time
+from pathlib import Path
 from caffe_repro import load_net
-net = load_net("vgg_d.prototxt")
-for name, work in (("save", lambda: net.save("w")), ("load", lambda: load_net("vgg_d_deploy.prototxt", "w"))):
-    start = time.perf_counter()
-    work()
-    print(f"{name + ' a 553 MB caffemodel':44} {time.perf_counter() - start:6.2f} s", flush=True)
+
+def kilobytes(field):
+    return int(re.search(field + r":\\s*(\\d+)", Path("/proc/self/status").read_text())[1])
+
+load_net("vgg_d.prototxt", input_shapes={"data": (1, 3, 32, 32), "label": (1,)})  # so that all is imported
+before, saving = kilobytes("VmRSS"), sys.argv[1] == "save"
+net = load_net("vgg_d.prototxt") if saving else None
+start = time.perf_counter()
+net.save("w") if saving else load_net("vgg_d_deploy.prototxt", "w")
+spent, peak = time.perf_counter() - start, (kilobytes("VmHWM") - before) * 1024 / Path("w").stat().st_size
+print(f"{sys.argv[1] + ' a 553 MB caffemodel':44} {spent:6.2f} s   peak memory {peak:.1f}x its size")
 """
 
 
@@ -64,7 +71,8 @@ def main(photos: Path) -> None:
             other = seconds(Path(python).with_name(tool), arguments, "theirs" * writes)
             beside = f"   {tool} {other:.2f} s, {other / own:.2f}x"
         print(f"{title:44} {own:6.2f} s{beside}", flush=True)
-    subprocess.run([sys.executable, "-c", TIMED_IN_PYTHON], check=True)
+    for work in ("save", "load"):
+        subprocess.run([sys.executable, "-c", TIMED_IN_PYTHON, work], check=True)
 
 
 if __name__ == "__main__":
