@@ -153,7 +153,7 @@ def follow(page, cli):
             exec(compile(text, page.name, "exec"), variables)
             continue
         assert text.split()[0] in OURS, f"neither ours nor in NOT_RUN: {text}"
-        if arguments[0] == "make-lmdb":  # a page may show several ways to make one database
+        if arguments[0] == "make-lmdb":  # a stand-in may have the name
             shutil.rmtree(options["out"], ignore_errors=True)
         cli(*shrunk(arguments, last_iterations))
         last_iterations.add(options.get("max_iter"))

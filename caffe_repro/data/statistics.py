@@ -74,13 +74,13 @@ def _sum_over(records: Records, color: Color, first: Image, with_image: bool, in
     channels = first.shape[2]
     colors = channels if channels <= _MOST_COLOR_CHANNELS else 0  # feature vectors have no colour
     sums = _Sums(0, np.zeros(channels), np.zeros((colors, colors)), None)
-    exact: type[np.number] = np.uint16 if first.dtype == np.uint8 else np.float64
-    image_sum = np.zeros((channels, first.size // channels), exact)
+    image_sum: Image = np.zeros((channels, first.size // channels), np.uint16)
     for block in _blocks(records, color, first, with_image, indices):
         sums.pixels += block.shape[1]
         sums.products += _products(block[:colors])
         if with_image:
-            image_sum += block.reshape(channels, -1, image_sum.shape[1]).sum(1, exact)
+            exact = np.uint16 if block.dtype == np.uint8 else np.float64
+            image_sum = image_sum + block.reshape(channels, -1, image_sum.shape[1]).sum(1, exact)
         else:
             sums.values += [cv2.sumElems(row)[0] for row in block] if colors else block.sum(1, np.float64)
     if with_image:
@@ -93,8 +93,6 @@ def _blocks(records: Records, color: Color, first: Image, same_size: bool, indic
     """The pixels of a few records at a time, with one row for each channel."""
     expected, waiting, size = (first.shape[2], *first.shape[:2]), [], 0
     for index, planes in zip(indices, records.read_planes(indices, color), strict=True):
-        if planes.dtype != first.dtype:
-            raise CaffeReproError(f"it holds {planes.dtype}, but the first record {first.dtype}", records.where(index))
         if planes.shape != expected and (same_size or len(planes) != expected[0]):
             raise CaffeReproError(
                 f"it is {format_shape(planes.shape)}, but the first record is {format_shape(expected)}",

@@ -33,8 +33,8 @@ def emulated(monkeypatch):
         yield spy
 
 
-def write_slim(config):
-    Path("net.prototxt").write_text(deploy_net_text(Variant(config, classes=10, crop=32, width=0.125)))
+def write_net(config, width=0.125):
+    Path("net.prototxt").write_text(deploy_net_text(Variant(config, classes=10, crop=32, width=width)))
     net = load_net("net.prototxt")
     torch.manual_seed(0)
     for weight, _ in net.params.values():
@@ -42,22 +42,30 @@ def write_slim(config):
     net.save("net.caffemodel")
 
 
-def models():
-    return [load_model("net.prototxt", "net.caffemodel", torch.device("cpu"), name) for name in ("fp8", "fp32")]
+def models(device="cpu"):
+    return [load_model("net.prototxt", "net.caffemodel", torch.device(device), name) for name in ("fp8", "fp32")]
 
 
 @pytest.mark.parametrize(
     ("config", "lengths"), [("A", [8]), ("A-LRN", [1, 7]), ("B", [10]), ("C", [13]), ("D", [13]), ("E", [16])]
 )
 def test_whole_nets(emulated, config, lengths):
-    write_slim(config)
+    write_net(config)
     x = 60 * torch.randn(7, 3, 32, 32)
     assert relative_error(*(model.net(x)["fc8"] for model in models())) < WHOLE_NET_TOLERANCE
     assert [len(call.args[2]) for call in emulated.call_args_list] == lengths
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("config", ["A", "A-LRN", "B", "C", "D", "E"])
+def test_whole_nets_on_a_gpu(config):
+    write_net(config, width=1)
+    x = 60 * torch.randn(250, 3, 32, 32)
+    assert relative_error(*(model.net(x)["fc8"] for model in models("cuda:0"))) < WHOLE_NET_TOLERANCE
+
+
 def test_dense_evaluation_clears_the_padding_between_blocks(emulated):
-    write_slim("B")
+    write_net("B")
     fp8, _ = models()
     batch, sizes = 60 * torch.randn(2, 3, 64, 96), [(64, 96), (37, 45)]
     alone = fp8.dense_net.averaged(batch[1:, :, :37, :45].clone(), sizes[1:])

@@ -62,7 +62,12 @@ def main(photos: Path) -> None:
             "convert_imageset -resize_height 256 -resize_width 256 photos/ list.txt theirs",
         ),
         ("mean, raw", "mean ours m", "compute_image_mean theirs m"),
+        ("mean, raw, five times the records", "mean five m", "compute_image_mean five m"),
     ):
+        if "five" in ours:
+            Path("five.txt").write_text(Path("list.txt").read_text() * 5)
+            making = "make-lmdb five.txt five --root photos --raw --resize 256x256"
+            subprocess.run([SCRIPTS / "caffe-repro", *making.split()], check=True, capture_output=True)
         writes = ours.startswith("make-lmdb")
         own = seconds(SCRIPTS / "caffe-repro", ours, "ours" * writes)
         beside = ""

@@ -57,6 +57,10 @@ def ours_train(s):
     job = replace(read_job(Path(s.net), options), tests=[])
     job.settings.ClearField("plateau")
     with joined_world(s.device) as world, open_solver(job, world) as solver:
+        if s.synthetic:  # one batch over and over, as the peers have
+            (feed,) = solver.training.streams.feeds
+            batch = feed.request(range(s.batch))()
+            feed.request = lambda numbers: lambda: batch
 
         def steps():
             solver.step(s.steps)
@@ -171,13 +175,15 @@ def profile(s, steps):
 
 def main(name, settings):
     s = SimpleNamespace(**json.loads(settings))
-    s.steps = STEPS_PER_GPU_READING if s.device == "cuda" else 1
-    started = time.perf_counter()
+    started, s.steps = time.perf_counter(), 1
     contestant = globals()[name](s)
     steps = next(contestant)
     steps()
-    result = {"warm_up_seconds": time.perf_counter() - started}
+    result = {"first_step_seconds": time.perf_counter() - started}
+    s.steps = STEPS_PER_GPU_READING if s.device == "cuda" else 1
     steps()
+    if s.device == "cuda" and "torch" in sys.modules:
+        sys.modules["torch"].cuda.reset_peak_memory_stats()  # tuning tries workspaces that are never used again
     seconds = []
     for _ in range(s.readings):
         started = time.perf_counter()

@@ -3,7 +3,8 @@
     python tools/benchmark/vgg.py --device cpu     # set CAFFE_PYTHON and OPENCV4_PYTHON for those two peers
     python tools/benchmark/vgg.py --device cuda --images PHOTOS/train
 
-A ratio above 1 means that ours is faster than that peer.
+On a GPU, ours runs by default, with each opt-in path, and in FP8. Training runs on one repeated batch, as the peers do,
+with an empty kernel cache; and then from the LMDB, with the cache that this has filled.
 """
 
 import argparse
@@ -83,24 +84,53 @@ def peers(training: bool, options: argparse.Namespace) -> dict[str, tuple[str | 
     return found
 
 
+def our_variants(training: bool, options: argparse.Namespace) -> dict[str, Settings]:
+    if options.device == "cpu":
+        return {options.precision: {"precision": options.precision}}
+    triton = {"CAFFE_REPRO_TRITON": "1"}
+    variants: dict[str, Settings] = {"bf16": {}, "bf16, Triton": {"environment": triton}}
+    variants["fp8"] = {"precision": "fp8", "environment": triton}
+    if not training:
+        return variants
+    variants["fp8, CUDA graphs"] = {"precision": "fp8", "environment": triton | {"CAFFE_REPRO_CUDA_GRAPHS": "1"}}
+    synthetic = {title: own | {"synthetic": True} for title, own in variants.items()}
+    return synthetic | {f"{title}, from the LMDB": variants[title] for title in ("bf16", "fp8")}
+
+
 def measure(python: str, contestant: str, settings: Settings) -> Settings:
     program = [python, Path(__file__).with_name("contestants.py"), contestant, json.dumps(settings)]
-    done = subprocess.run(program, cwd=settings["folder"], capture_output=True, text=True)
+    environment = os.environ | {"TRITON_CACHE_DIR": f"{settings['folder']}/kernels"} | settings.get("environment", {})
+    done = subprocess.run(program, cwd=settings["folder"], env=environment, capture_output=True, text=True)
     if done.returncode:
         return {"failure": done.stderr.strip().rpartition("\n")[2]}
     return json.loads(done.stdout.strip().rpartition("\n")[2])
 
 
-def show(title: str, result: Settings, batch: int, ours: Settings) -> None:
+def show(title: str, result: Settings, batch: int, rivals: dict[str, Settings]) -> None:
     if "failure" in result:
-        print(f"  {title:28} {result['failure']}", flush=True)
+        print(f"  {title:34} {result['failure']}", flush=True)
         return
-    ratio = f"{result['seconds'] / ours['seconds']:5.2f}x" if "seconds" in ours else ""
     memory = f"  peak {result['peak_bytes'] / 2**30:.1f} GiB" if "peak_bytes" in result else ""
     speed = f"{result['seconds'] * 1e3:9.1f} ms {batch / result['seconds']:9.1f} images/s"
-    print(f"  {title:28} {speed}  {ratio}  warm in {result['warm_up_seconds']:.0f} s{memory}", flush=True)
+    print(f"  {title:34} {speed}  first step {result['first_step_seconds']:.1f} s{memory}", flush=True)
+    if ratios := [f"{rival['seconds'] / result['seconds']:.2f}x {name}" for name, rival in rivals.items()]:
+        print(f"      as fast as: {'; '.join(ratios)}", flush=True)
     for kernel, milliseconds in result.get("profile", ()):
         print(f"      {milliseconds:8.2f} ms  {kernel[:100]}")
+
+
+def race(settings: Settings, options: argparse.Namespace) -> None:
+    training, batch, rivals = settings["training"], settings["batch"], {}
+    for title, (python, contestant, extra) in peers(training, options).items():
+        result = measure(python, contestant, settings | extra) if python else {"failure": "not installed"}
+        show(title, result, batch, {})
+        if "seconds" in result:
+            rivals[title] = result
+    for title, own in our_variants(training, options).items():
+        result = measure(
+            sys.executable, "ours_train" if training else "ours_infer", settings | own | {"profile": options.profile}
+        )
+        show(f"caffe-repro, {title}", result, batch, rivals)
 
 
 def main() -> None:
@@ -108,7 +138,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cpu", "cuda"], required=True)
     parser.add_argument("--configs", nargs="+", choices=list(NAMES), default=["D"])
     parser.add_argument("--work", nargs="+", choices=["infer", "train"], default=["infer", "train"])
-    parser.add_argument("--precision", help="ours; by default fp32 on a CPU and bf16 on a GPU, as the peers have")
+    parser.add_argument("--precision", default="fp32", help="ours on a CPU, where the peers have fp32")
     parser.add_argument("--compile", nargs="*", default=["default"], help="torch.compile's modes, on a GPU")
     parser.add_argument("--images", type=Path, help="a class-per-folder tree of full-size JPEGs to train on")
     parser.add_argument("--readings", type=int, default=5)
@@ -123,7 +153,7 @@ def main() -> None:
         for config in options.configs:
             common = prepare(folder, config, largest, on_cpu and "infer" in options.work)
             common |= {"device": options.device, "precision": precision, "readings": options.readings, "crop": 224}
-            common |= {"cores": usable_cores(), "compile": None, "profile": False}
+            common |= {"cores": usable_cores(), "compile": None, "profile": False, "synthetic": False}
             cases = [
                 (work, batch)
                 for work in options.work
@@ -131,13 +161,7 @@ def main() -> None:
             ]
             for work, batch in cases:
                 print(f"{NAMES[config]}, {work}, batch {batch}, {options.device}")
-                settings = common | {"batch": batch, "training": work == "train"}
-                own = {"precision": options.precision or precision, "profile": options.profile}
-                ours = measure(sys.executable, f"ours_{work}", settings | own)
-                show(f"caffe-repro, {own['precision']}", ours, batch, ours)
-                for title, (python, contestant, extra) in peers(work == "train", options).items():
-                    result = measure(python, contestant, settings | extra) if python else {"failure": "not installed"}
-                    show(title, result, batch, ours)
+                race(common | {"batch": batch, "training": work == "train"}, options)
 
 
 if __name__ == "__main__":
