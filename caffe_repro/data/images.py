@@ -106,8 +106,8 @@ def resized_corner(image: Image, size: tuple[int, ...], rows: int, columns: int)
     height, width = image.shape[:2]
     down, across = size[0] / height, size[1] / width
     needed = image[: math.ceil(rows / down) + _RESIZE_MARGIN, : math.ceil(columns / across) + _RESIZE_MARGIN]
-    # Where the size would not change, OpenCV only copies, whatever the factors.
-    if needed.shape[:2] == (round(len(needed) * down), round(needed.shape[1] * across)):
+    # Floats would round differently. And where the size would not change, OpenCV only copies, whatever the factors.
+    if image.dtype != np.uint8 or needed.shape[:2] == (round(len(needed) * down), round(needed.shape[1] * across)):
         return resize(image, *size)[:rows, :columns]
     _check_resized(*size)
     resized = cv2.resize(needed, None, fx=across, fy=down, interpolation=cv2.INTER_LINEAR)

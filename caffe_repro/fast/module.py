@@ -60,15 +60,20 @@ class FastNet(Net):
         return [in_bf16(step, self._copies) for step in steps] if is_reduced(self.precision) else steps
 
     def run(self, program: Program, inputs: dict[Value, Any], params: Sequence[Tensor]) -> dict[Value, Tensor]:
+        if params and params[0].is_cuda:
+            with torch.cuda.device(params[0].device):  # Triton launches on the current device, wherever tensors are
+                return program.run(inputs, params)
         first: Any = next(iter(inputs.values()), None)
         is_cpu_batch = isinstance(first, Tensor) and first.is_cpu and first.ndim and len(first) > 1
         if not (is_cpu_batch and self.may_split and not torch.is_grad_enabled() and is_eager()):
             return program.run(inputs, params)
         shapes = {value.name: tuple(tensor.shape) for value, tensor in inputs.items()}
         # Only the latest is remembered. In training mode, fewer layers may be split.
-        if (key := (program, shapes, self.training)) != self._split[0]:
-            self._split = key, in_pieces(program, self.plan.shapes_for(shapes), len(first))
-        return (self._split[1] or program).run(inputs, params)
+        key, (latest, split) = (program, shapes, self.training), self._split  # read once: threads may share the net
+        if key != latest:
+            split = in_pieces(program, self.plan.shapes_for(shapes), len(first))
+            self._split = key, split
+        return (split or program).run(inputs, params)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_split": (None, None)}

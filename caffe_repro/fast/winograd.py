@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 _STEP, _SIDE = 4, 6  # between tiles, and of a tile
@@ -100,6 +101,20 @@ class FilterCache:
 
 def convolve(x: Tensor, filters: Tensor, bias: Tensor | None = None, relu: bool = False, pool: bool = False) -> Tensor:
     """With a padding of 1. `pool` takes 2x2 maxima, and needs even sides."""
+    # Where a patch is all zeros, so is Caffe's sum. A tile's rounding there would pass a ReLU, and let a gradient in.
+    if (bias is not None and bias.all()) or not _blank_pixels(x[:, :, ::2, ::2]).any():
+        return _convolve(x, filters, bias, relu, pool)
+    is_blank = F.max_pool2d((~_blank_pixels(x)).float(), 3, 1, 1) == 0
+    y = torch.where(is_blank, 0 if bias is None else bias[:, None, None], _convolve(x, filters, bias, False, False))
+    y = y.relu_() if relu else y
+    return F.max_pool2d(y, 2) if pool else y
+
+
+def _blank_pixels(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=1, keepdim=True) == 0
+
+
+def _convolve(x: Tensor, filters: Tensor, bias: Tensor | None, relu: bool, pool: bool) -> Tensor:
     x = x.permute(0, 2, 3, 1)
     count, height, width, _ = x.shape
     rows, columns, channels = math.ceil(height / _STEP), math.ceil(width / _STEP), filters.shape[2]

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from caffe_repro.layers import sliding
 from caffe_repro.layers.base import BlobSpec, Layer, Window
 from caffe_repro.layers.inner_product import weight_and_bias
-from caffe_repro.layers.lazy import Tensor
+from caffe_repro.layers.lazy import Tensor, torch
 from caffe_repro.layers.registry import at_least, register
 from caffe_repro.proto.schema import Shape, format_shape
+
+_VECTOR_CHANNELS = 16
 
 
 @dataclass(frozen=True)
@@ -105,6 +107,8 @@ class _Filtering(SlidingLayer):
 
     def forward(self, *bottoms: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:
         axis = self.geometry.axis
+        if self.needs_channels_first(weight.shape) and torch.is_grad_enabled():
+            bottoms = tuple(bottom.clone(memory_format=torch.contiguous_format) for bottom in bottoms)
         if axis == 1:
             return [self.filtered(bottom, weight, bias) for bottom in bottoms]
         tops = (self.filtered(bottom.reshape(-1, *bottom.shape[axis:]), weight, bias) for bottom in bottoms)
@@ -112,6 +116,10 @@ class _Filtering(SlidingLayer):
 
     def filtered(self, batch: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
+
+    def needs_channels_first(self, weight: Shape) -> bool:
+        """Given channels-last input, torch's CPU backward pass for these kernels writes outside its memory."""
+        return weight[1] < _VECTOR_CHANNELS and set(self.geometry.kernel) == {1} and set(self.geometry.stride) != {1}
 
     @property
     def breaks_in_place(self) -> bool:

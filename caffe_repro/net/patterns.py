@@ -77,6 +77,7 @@ def _is_convolution(plan: Plan, planned: PlannedLayer) -> bool:
     return (
         type(layer) is Convolution
         and (layer.geometry.axis, len(layer.geometry.kernel)) == (1, 2)
+        and not layer.needs_channels_first(planned.specs[0].shape)
         and all(plan.params[index].shape == spec.shape for index, spec in blobs)
     )
 

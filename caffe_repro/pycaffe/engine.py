@@ -41,10 +41,13 @@ class Engine(Net):
         self._tensors = self.param_list
         self._users: list[list[tuple[Runner, int]]] = [[] for _ in plan.params]  # the owner first
         self._weighted_shapes: dict[Blob, Shape] = {}
-        # Every value is kept, so each step is one layer, run in the fastest way.
-        self._steps = {step.layers[0]: step for step in fuse_blocks(plan, reference_steps(plan), plan.shapes)}
+        wiring, steps = wire(plan), reference_steps(plan)
+        # A script may edit any blob before it goes backward, and only the reference steps are sure to see that.
+        if not any(wired.needs_backward for wired in wiring):
+            steps = fuse_blocks(plan, steps, keep=plan.shapes)
+        self._steps = {step.layers[0]: step for step in steps}
         blob_of: dict[Value, Blob] = {}
-        for wired in wire(plan):
+        for wired in wiring:
             for top in wired.tops:
                 if top.name not in self.named_blobs or top.name == AUTOMATIC_TOP:
                     self.named_blobs[top.name] = Blob(*plan.shapes.get(top, ()))

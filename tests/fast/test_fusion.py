@@ -97,6 +97,38 @@ def test_an_edit_that_torch_does_not_track_is_seen(edit):
     assert relative_error(net(x)["y"], reference_of(net, file)(x)["y"]) < TOLERANCE["fp32"]
 
 
+@pytest.mark.parametrize("following", [RELU, RELU + POOL])
+def test_a_blank_background_stays_exactly_zero_and_passes_no_gradient(following):
+    file, x = block(64, 64, following), torch.zeros(2, 64, 20, 20)
+    x[:, :, 5:7, 9] = torch.randn(2, 64, 2)
+    fast = load_net(file)
+    fast.param_list[1].data.zero_()
+    results = []
+    for net in (fast, reference_of(fast, file)):
+        (top,) = net(x.requires_grad_()).values()
+        with torch.no_grad():
+            (inferred,) = net(x).values()
+        results.append([top, inferred, *torch.autograd.grad(top.sum(), [x, net.param_list[1]])])
+    for ours, theirs in zip(*results, strict=True):
+        assert relative_error(ours, theirs) < TOLERANCE["fp32"]
+        assert torch.equal(ours == 0, theirs == 0)
+
+
+@pytest.mark.parametrize("channels", [1, 3])
+def test_a_strided_1x1_convolution_of_pixels_goes_backward(channels):
+    """In channels-last memory, which loaders give, torch would corrupt the heap."""
+    file, x = (
+        block(channels, 64, RELU, "kernel_size: 1 stride: 2"),
+        torch.randn(8, 32, 32, channels).permute(0, 3, 1, 2),
+    )
+    net = load_net(file)
+    (weight, bias), tops = net.param_list, [net(x)["y"], reference_of(net, file)(x)["y"]]
+    plain = torch.einsum("nchw,kc->nkhw", x[:, :, ::2, ::2], weight.flatten(1)).add(bias[:, None, None]).relu()
+    tops[1].square().sum().backward()
+    ours, theirs = (torch.autograd.grad(top.square().sum(), weight)[0] for top in (tops[0], plain))
+    assert relative_error(ours, theirs) < TOLERANCE["fp32"]
+
+
 def test_torchs_own_transforms_work_on_a_net():
     net, x = load_net(block(64, 64, RELU + POOL)), torch.randn(1, 64, 16, 16, requires_grad=True)
     (expected,) = torch.autograd.grad(net.blobs(x)["z"].sum(), x)

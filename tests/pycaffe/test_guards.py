@@ -207,3 +207,15 @@ def test_paths_as_bytes_and_a_reshaped_parameter():
     net.params["y"][0].reshape(1, 3)
     with pytest.raises(CaffeReproError, match="its weight has been reshaped"):
         net.save("pruned.caffemodel")
+
+
+def test_backward_sees_an_edit_to_a_wide_convolutions_bottom():
+    spec = caffe.NetSpec()
+    spec.x = L.Input(shape={"dim": [1, 128, 5, 5]})
+    spec.y = L.Convolution(spec.x, num_output=128, kernel_size=3, pad=1)
+    Path("wide.prototxt").write_text(f"force_backward: true\n{spec.to_proto()}")
+    net = caffe.Net("wide.prototxt", caffe.TEST)
+    net.forward(x=np.ones((1, 128, 5, 5)))
+    net.blobs["x"].data[...] = 3
+    net.backward(y=np.ones((1, 128, 5, 5)))
+    assert np.allclose(net.params["y"][0].diff[:, :, 1, 1], 3 * 25)
