@@ -90,14 +90,14 @@ def cli(capsys):
 
     def run(*arguments, code=0):
         capsys.readouterr()
+        on_termination = signal.getsignal(signal.SIGTERM)
         with pytest.raises(SystemExit) as stopped:
             app.run(app.main_app(), [str(argument) for argument in arguments])
+        signal.signal(signal.SIGTERM, on_termination)  # a forked worker that inherits the handler can miss the signal
         result = Result(stopped.value.code, *capsys.readouterr())
         assert result.code == code, result.err
         return result
 
-    on_termination = signal.getsignal(signal.SIGTERM)
     yield run
-    signal.signal(signal.SIGTERM, on_termination)  # forked workers would inherit the handler, and might outlive it
     logger = logging.getLogger("caffe_repro")
     logger.handlers, logger.propagate = [], True

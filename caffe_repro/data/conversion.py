@@ -1,16 +1,18 @@
 """Image files to an LMDB that Caffe reads."""
 
 import logging
+import math
 import os
 import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from caffe_repro.data import database, datum, images
-from caffe_repro.data.image_files import ImageFiles
-from caffe_repro.data.parallel import ordered_map
+from caffe_repro.data.image_files import Entry, ImageFiles
+from caffe_repro.data.parallel import is_thumbnail, ordered_map, ordered_map_in_processes
 from caffe_repro.errors import CaffeReproError, some_of
 from caffe_repro.files import atomic_output, os_errors
 from caffe_repro.progress import Tracker, untracked
@@ -18,6 +20,7 @@ from caffe_repro.progress import Tracker, untracked
 log = logging.getLogger(__name__)
 
 _LONGEST_KEY = 511  # LMDB's limit; the number in front keeps a shortened key unique
+_FEWEST_FOR_PROCESSES = 10_000  # images; they take a third of a second to start
 
 
 @dataclass(frozen=True)
@@ -56,22 +59,34 @@ def make_lmdb(files: ImageFiles, out: Path, how: Conversion, track: Tracker = un
     elif files.is_sorted_by_class():
         log.warning("the records will be sorted by class, which trains badly in Caffe; shuffle a training set")
 
-    results = ordered_map(lambda index: _convert(files, index, how), order, how.workers)
-    with atomic_output(out) as partial:
-        partial.mkdir()
-        count = database.write_records(partial, _keyed(files, order, track(results, len(order), "Converting"), how))
+    mapper = ordered_map_in_processes if _are_many_thumbnails(files, how) else ordered_map
+    results = mapper(partial(_convert, files.path, files.root, how), [files.entries[i] for i in order], how.workers)
+    with atomic_output(out) as folder:
+        folder.mkdir()
+        count = database.write_records(folder, _keyed(files, order, track(results, len(order), "Converting"), how))
         if not count:
             raise CaffeReproError("none of its images could be read", files.path)
-        database.write_note(partial, files.class_names, how.short_side or (min(how.size) if how.size else None))
+        database.write_note(folder, files.class_names, how.short_side or (min(how.size) if how.size else None))
     if count < len(files):
         log.warning("skipped %d of %d images", len(files) - count, len(files))
     return count
 
 
-def _convert(files: ImageFiles, index: int, how: Conversion) -> _Converted | CaffeReproError:
+def _are_many_thumbnails(files: ImageFiles, how: Conversion) -> bool:
+    if len(files) < _FEWEST_FOR_PROCESSES:
+        return False
     try:
-        with files.blaming(index):
-            return _to_record(files.file_bytes(index), files.label(index), how)
+        sizes = [files.read(index)[0].size for index in files.spread(8)]
+    except CaffeReproError:  # it is reported in its turn
+        return False
+    return is_thumbnail(max(*sizes, 3 * math.prod(how.size or [how.short_side or 0] * 2)))
+
+
+def _convert(path: Path, root: Path, how: Conversion, entry: Entry) -> _Converted | CaffeReproError:
+    file = ImageFiles(path, root, [entry])
+    try:
+        with file.blaming(0):
+            return _to_record(file.file_bytes(0), entry.label, how)
     except CaffeReproError as error:
         return error
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from caffe_repro.data.images import Color, Image
-from caffe_repro.data.parallel import ordered_map, useful_workers
+from caffe_repro.data.parallel import is_thumbnail, ordered_map
 from caffe_repro.data.records import Records
 from caffe_repro.errors import CaffeReproError
 from caffe_repro.progress import Tracker, untracked
@@ -60,7 +60,7 @@ def measure(records: Records, with_image: bool = True, track: Tracker = untracke
         range(len(records))[start : start + _RECORDS_PER_TASK] for start in range(0, len(records), _RECORDS_PER_TASK)
     ]
     sum_over = partial(_sum_over, records, color, first, with_image)
-    results = ordered_map(sum_over, tasks, useful_workers(first.size), chunk=1)
+    results = ordered_map(sum_over, tasks, 1 if is_thumbnail(first.size) else None, chunk=1)
     total = reduce(_Sums.add, track(results, len(tasks), "Averaging"))
 
     mean_pixel = total.values / total.pixels

@@ -1,4 +1,4 @@
-"""Replaces the reference steps of each matched pattern with one fused step."""
+"""Replaces reference steps with faster ones, by pattern. Each falls back to those that it replaced."""
 
 from collections.abc import Callable, Collection, Sequence
 
@@ -12,6 +12,7 @@ from caffe_repro.graph.ir import Value
 from caffe_repro.layers.convolution import Convolution
 from caffe_repro.layers.inner_product import InnerProduct
 from caffe_repro.layers.pooling import Pooling
+from caffe_repro.layers.recurrent import LSTM, RNN, Recurrent
 from caffe_repro.net.patterns import MOST_PIXEL_CHANNELS, Block, convolution_blocks, convolution_stacks
 from caffe_repro.net.plan import Plan
 from caffe_repro.net.program import Step
@@ -56,16 +57,18 @@ def _fused(layers: Block, steps: list[Step]) -> Step:
 
 
 def _turned(step: Step) -> Step:
-    options, shapes = step.layers[0].layer.options, [spec.shape for spec in step.layers[0].specs]
-    if options.axis != 1 or options.transpose or not products.gains_by_turning(shapes[0]):
+    """Has a large InnerProduct, LSTM or RNN do its products by `products.affine`."""
+    layer, specs = step.layers[0].layer, step.layers[0].specs
+    is_unusual = isinstance(layer, InnerProduct) and (layer.options.transpose or layer.options.axis < 1)
+    if is_unusual or not all(layer.node.definition.propagate_down) or not products.gains_by_turning(specs[0].shape):
         return step
 
     def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
-        if params[0].shape != shapes[0] or not is_eager():
+        if not is_eager() or any(param.shape != spec.shape for param, spec in zip(params, specs, strict=True)):
             return step.compute(bottoms, params)
-        return [
-            products.affine(bottoms[0].flatten(1), params[0], params[1].flatten() if shapes[1:] else None).contiguous()
-        ]
+        if isinstance(layer, Recurrent):
+            return layer.unrolled(products.affine, *bottoms, **{s.name: p for s, p in zip(specs, params, strict=True)})
+        return [products.affine(bottoms[0].flatten(layer.options.axis), *params).contiguous()]
 
     return Step(step.layers, compute)
 
@@ -81,7 +84,12 @@ def _across_channels(step: Step) -> Step:
     return Step(step.layers, compute)
 
 
-_ALONE: dict[type, Callable[[Step], Step]] = {InnerProduct: _turned, Pooling: _across_channels}
+_ALONE: dict[type, Callable[[Step], Step]] = {
+    InnerProduct: _turned,
+    LSTM: _turned,
+    RNN: _turned,
+    Pooling: _across_channels,
+}
 
 
 def _stacked(blocks: list[Step]) -> Step:

@@ -18,8 +18,10 @@ def gains_by_turning(weight: Shape) -> bool:
     return math.prod(weight) >= _FEWEST_WEIGHTS_TO_TURN
 
 
-def affine(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def affine(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """As F.linear, which on a CPU takes two or three times as long as it need for a few rows."""
+    if rows.ndim > 2:
+        return affine(rows.flatten(0, -2), weight, bias).unflatten(0, rows.shape[:-1])
     count, outputs = len(rows), len(weight)
     if not (rows.is_cpu and 0 < count <= _MOST_ROWS_TO_TURN):
         return F.linear(rows, weight, bias)

@@ -1,6 +1,7 @@
 """Recurrent layers. Time is axis 0 and the batch axis 1."""
 
 import math
+from collections.abc import Callable
 from typing import ClassVar
 
 from caffe_repro.layers.base import BlobSpec, Layer
@@ -60,13 +61,19 @@ class Recurrent(Layer):
             BlobSpec("hidden_weight", (rows, width), filler),
         ]
 
-    def forward(self, sequence: Tensor, continues: Tensor, *rest: Tensor, **blobs: Tensor) -> list[Tensor]:
-        driven = F.linear(sequence.reshape(*sequence.shape[:2], -1), blobs["input_weight"], blobs["bias"])
+    def forward(self, *bottoms: Tensor, **blobs: Tensor) -> list[Tensor]:
+        return self.unrolled(F.linear, *bottoms, **blobs)
+
+    def unrolled(
+        self, affine: Callable[..., Tensor], sequence: Tensor, continues: Tensor, *rest: Tensor, **blobs: Tensor
+    ) -> list[Tensor]:
+        """`affine` does what F.linear does."""
+        driven = affine(sequence.reshape(*sequence.shape[:2], -1), blobs["input_weight"], blobs["bias"])
         if self._has_static_input:
-            driven = driven + F.linear(rest[0].reshape(rest[0].shape[0], -1), blobs["static_weight"])
+            driven = driven + affine(rest[0].reshape(rest[0].shape[0], -1), blobs["static_weight"])
         state, hidden = self._first_state(driven, rest), []
         for drive, flags in zip(driven.unbind(0), continues.detach().unsqueeze(2).unbind(0), strict=True):
-            state = self.step(state, drive + F.linear(flags * state[0], blobs["hidden_weight"]), flags)
+            state = self.step(state, drive + affine(flags * state[0], blobs["hidden_weight"]), flags)
             hidden.append(state[0])
         top, last = self.output(torch.stack(hidden), blobs), tuple(part.detach() for part in state)
         if self.options.expose_hidden:

@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 import pytest
 
-from caffe_repro.data import datum
+from caffe_repro.data import conversion, datum
 from caffe_repro.data.database import write_records
 from caffe_repro.data.opening import open_records
 from caffe_repro.data.statistics import measure
@@ -116,6 +116,17 @@ def test_a_cut_database_is_an_error(cli, listed):
     cli("make-lmdb", "images", "db", "--raw")
     Path("db/data.mdb").write_bytes(Path("db/data.mdb").read_bytes()[:-8192])
     assert "cut short" in cli("mean", "db", code=1).err
+
+
+def test_processes_make_the_same_database_and_name_a_bad_image(cli, listed, monkeypatch):
+    cli("make-lmdb", "images", "threads", "--raw")
+    monkeypatch.setattr(conversion, "_FEWEST_FOR_PROCESSES", 1)
+    monkeypatch.setattr(conversion, "ordered_map", None)
+    cli("make-lmdb", "images", "processes", "--raw")
+    assert contents("processes") == contents("threads")
+    Path("long.txt").write_text(f"{listed[0]} 0\n" * 17 + "absent.png 1\n")
+    assert 'long.txt:18: image "absent.png"' in cli("make-lmdb", "long.txt", "db", code=1).err
+    assert not Path("db").exists()
 
 
 def test_memory_does_not_grow_with_the_pixels(cli):

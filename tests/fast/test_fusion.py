@@ -72,6 +72,22 @@ def test_a_large_inner_product(batch, options):
     assert worst_error(file, (batch, 16, 8, 8)) < TOLERANCE["fp32"]
 
 
+@pytest.mark.parametrize("kind", ["LSTM", "RNN"])
+def test_a_large_recurrent_layer(kind):
+    options = '{ num_output: 256 weight_filler { type: "xavier" } bias_filler { type: "gaussian" } }'
+    file = parse_net(f"""input: ["x", "on"] input_shape {{ dim: [3, 7, 256] }} input_shape {{ dim: [3, 7] }}
+        layer {{ name: "r" type: "{kind}" bottom: ["x", "on"] top: "h" recurrent_param {options} }}
+        layer {{ name: "fc" type: "InnerProduct" bottom: "h" top: "y"
+            inner_product_param {options.replace("256", "256 axis: 2")} }}""")
+    fast, x, results = load_net(file), torch.randn(3, 7, 256, requires_grad=True), []
+    for net in (fast, reference_of(fast, file)):
+        with patch.object(products, "affine", wraps=products.affine) as spy:
+            y = net(x=x, on=torch.ones(3, 7))["y"]
+        assert spy.called == (net is fast)
+        results.append([y, *torch.autograd.grad(y.square().sum(), [x, *net.param_list])])
+    assert max(relative_error(*pair) for pair in zip(*results, strict=True)) < TOLERANCE["fp32"]
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("config", CONFIGS)
 def test_whole_nets(config, device):
