@@ -86,7 +86,7 @@ def _failure(error: CaffeReproError) -> int:
 
 
 def _as_a_process(app: typer.Typer) -> None:
-    # Libraries make a million lasting objects as they load. Searching them for garbage, and again at exit, is wasted.
+    # Libraries make many lasting objects as they load. Searching them for garbage, and again at exit, is wasted.
     gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     atexit.register(gc.freeze)
     run(app)

@@ -20,7 +20,7 @@ from caffe_repro.progress import Tracker, untracked
 log = logging.getLogger(__name__)
 
 _LONGEST_KEY = 511  # LMDB's limit; the number in front keeps a shortened key unique
-_FEWEST_FOR_PROCESSES = 10_000  # images; they take a third of a second to start
+_FEWEST_FOR_PROCESSES = 10_000  # images, to repay starting them
 
 
 @dataclass(frozen=True)

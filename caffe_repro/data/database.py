@@ -91,11 +91,8 @@ class Database(Records):
 
     def record(self, index: int) -> bytes:
         key = self._key(index)
-        try:
-            with self._environment.handle.begin() as transaction:
-                return transaction.get(key, b"")
-        except lmdb.Error as error:
-            raise CaffeReproError(f"cannot read the database: {error}", self.path) from error
+        with _lmdb_errors("read the database", self.path), self._environment.handle.begin() as transaction:
+            return transaction.get(key, b"")
 
     def read_planes(self, indices: range, color: Color) -> Iterator[Image]:
         with _lmdb_errors("read the database", self.path), self._environment.handle.begin(buffers=True) as transaction:

@@ -55,7 +55,7 @@ class ImageFiles(Records):
 
     def file_bytes(self, index: int) -> bytes:
         entry = self.entries[index]
-        file = self.path if entry.extent else os.path.join(self.root, entry.name)  # noqa: PTH118 - a third of the time
+        file = self.path if entry.extent else os.path.join(self.root, entry.name)  # noqa: PTH118 - pathlib is slow per record
         try:
             with open(file, "rb", buffering=0) as opened:  # noqa: PTH123
                 if not entry.extent:

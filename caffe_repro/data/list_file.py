@@ -18,7 +18,9 @@ _LABEL_RANGE = range(-(2**31), 2**31)
 
 def read_list(path: Path, roots: Sequence[Path] = (), prefix: str = "") -> ImageFiles:
     """Names start from the first of `roots` that has the files; by default the working folder, or the list's own."""
-    entries = [entry._replace(name=prefix + entry.name) for entry in parse_list(read_text(path), path)]
+    entries = parse_list(read_text(path), path)
+    if prefix:
+        entries = [entry._replace(name=prefix + entry.name) for entry in entries]
     roots = roots or (Path(), path.parent)
     found = (root for root in roots if any((root / entry.name).is_file() for entry in entries[:10]))
     return ImageFiles(path, next(found, roots[-1]), entries)

@@ -8,7 +8,7 @@ from caffe_repro.data import images
 from caffe_repro.data.images import BadImageError, Color, Image
 from caffe_repro.proto.blobs import Floats, read_blob_file
 from caffe_repro.proto.positions import Origin
-from caffe_repro.proto.schema import Message, Shape
+from caffe_repro.proto.schema import Message, Shape, format_shape
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ class Transform:
         else:
             return
         place = f"in {self.owner} " if self.owner else ""
-        raise BadImageError(f"the image is {channels}x{height}x{width}, but {place}{problem}")
+        raise BadImageError(f"the image is {format_shape((channels, height, width))}, but {place}{problem}")
 
 
 def _short_sides(options: Message, origin: Origin) -> range | None:

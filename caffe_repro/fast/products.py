@@ -49,5 +49,4 @@ def unfolded_convolution(x: Tensor, weight: Tensor, bias: Tensor | None, geometr
     if rows or columns:
         x = torch.constant_pad_nd(x, (columns, columns, rows, rows))
     patches = x.unfold(2, height, down).unfold(3, width, across).permute(0, 2, 3, 1, 4, 5)
-    y = affine(patches.reshape(-1, math.prod(weight.shape[1:])), weight.flatten(1), bias)
-    return y.unflatten(0, patches.shape[:3]).permute(0, 3, 1, 2)
+    return affine(patches.flatten(3), weight.flatten(1), bias).permute(0, 3, 1, 2)

@@ -59,7 +59,7 @@ class Net(nn.Module):
     def param_list(self) -> list[nn.Parameter]:
         """One tensor for each of `plan.params`."""
         return [
-            # Going through the module is ten times as slow, and is needed only under torch's parametrizations.
+            # Going through the module is slow, and is needed only under torch's parametrizations.
             holder._parameters[name] if name in holder._parameters else getattr(holder, name)
             for holder, name in self._slots
         ]

@@ -51,11 +51,12 @@ def _suits_kernels(block: Block) -> bool:
     layer, (outputs, inputs, *_) = block[0].layer, block[0].specs[0].shape
     assert isinstance(layer, Convolution)
     geometry, reads_pixels = layer.geometry, inputs <= MOST_PIXEL_CHANNELS
+    window = geometry.kernel, geometry.pad
     return (
         len(block) > 1
         and (layer.options.group, layer.options.bias_term) == (1, True)
         and geometry.stride == geometry.dilation == (1, 1)
-        and (geometry.kernel, geometry.pad) in [((3, 3), (1, 1)), ((1, 1), (0, 0))][: 1 if reads_pixels else 2]
+        and (window == ((3, 3), (1, 1)) or (window == ((1, 1), (0, 0)) and not reads_pixels))
         and outputs % _TILE_CHANNELS == 0
         and (reads_pixels or inputs % _TILE_CHANNELS == 0)
     )
@@ -63,7 +64,7 @@ def _suits_kernels(block: Block) -> bool:
 
 def fp8_convolutions(plan: Plan) -> list[PlannedLayer]:
     """Those that read pixels stay in bf16, which holds every byte exactly."""
-    convolutions = (block[0] for stack in convolution_stacks(plan, plan.graph.outputs) for block in stack)
+    convolutions = (block[0] for block in convolution_blocks(plan, plan.graph.outputs) if _suits_kernels(block))
     return [planned for planned in convolutions if planned.specs[0].shape[1] > MOST_PIXEL_CHANNELS]
 
 

@@ -52,9 +52,7 @@ def _activated(x, filters, factor, bias, place, sizes, depth, TAPS: tl.constexpr
         )
     else:
         total = _product(x, filters, row, column, image, channel, depth, TAPS, 1)
-    total *= factor
-    if bias is not None:
-        total += tl.load(bias + channel + tl.arange(0, total.shape[1]))[None, :]
+    total = total * factor + tl.load(bias + channel + tl.arange(0, total.shape[1]))[None, :]
     exists = (image + tl.arange(0, IMAGES)[:, None] < count) & (row < height) & (column < width)
     return tl.where((total <= 0) | ~exists, 0.0, total)  # written so that a NaN stays
 
@@ -144,7 +142,7 @@ def _persistent(tiles: int, side: int, device: torch.device) -> tuple[tuple[int]
 def forward(
     x: Scaled | Tensor | Crops,
     filters: Scaled | Tensor,
-    bias: Tensor | None,
+    bias: Tensor,
     bound: Tensor,
     out: Scaled,
     codes: Tensor | None,

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from caffe_repro.data.augment import Crops
+from caffe_repro.fast.conv_block import channels_last
 from caffe_repro.fast.kernels import convolution, epilogue, pixels, tiles
 from caffe_repro.fast.kernels.tiles import Scaled, by_pixel
 from caffe_repro.net.patterns import MOST_PIXEL_CHANNELS
@@ -90,7 +91,7 @@ class _Differentiable(torch.autograd.Function):
 def _backward(
     top_diff: Tensor, y: Tensor, weights: list[Tensor], kept: list[_Kept], of_input: bool, of_params: list[bool]
 ) -> tuple[Tensor | None, list[Tensor | None]]:
-    top_diff, last = top_diff.contiguous(memory_format=torch.channels_last), kept[-1]
+    top_diff, last = channels_last(top_diff), kept[-1]
     if last.codes is not None:
         height, width, count, channels = last.unpooled_shape
         top_diff, bias_diff = epilogue.unpool(top_diff, y, last.codes, torch.Size((count, channels, height, width)))
