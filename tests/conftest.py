@@ -1,5 +1,6 @@
 import logging
 import os
+import shutil
 import signal
 from pathlib import Path
 from typing import NamedTuple
@@ -36,6 +37,18 @@ def unavailable(reason):
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def free_disk(monkeypatch):
+    """`free_disk(bytes)` sets what the disk seems to have left, so that no result depends on the machine's."""
+    usage = shutil.disk_usage(".")
+
+    def pretend(free):
+        monkeypatch.setattr(shutil, "disk_usage", lambda _: usage._replace(free=free))
+
+    pretend(10**12)
+    return pretend
 
 
 @pytest.fixture(scope="session")

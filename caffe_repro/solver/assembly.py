@@ -71,7 +71,6 @@ def open_solver(job: Job, world: World) -> Iterator[Solver]:
         def lead() -> tuple[Message, bool, tuple[str, ...]]:
             stack.enter_context(job.snapshots.claimed())
             starts.append(start := choose_start(job, plan))
-            _check_disk(job, plan, start.state.iter)
             return start.state, start.is_resumed, _inherited_class_names(plan, start.match)
 
         state, is_resumed, class_names = world.from_leader(lead)
@@ -86,6 +85,12 @@ def open_solver(job: Job, world: World) -> Iterator[Solver]:
         )
         streams = stack.enter_context(closing(Streams(plan, setup)))
         class_names = class_names or next((feed.class_names for feed in streams.feeds if feed.class_names), ())
+        setup = replace(setup, class_names=class_names)
+        test_streams = [stack.enter_context(closing(Streams(test_plan, setup))) for test_plan in test_plans]
+        for each in () if class_names else test_streams:
+            _check_classes_line_up(streams, each)
+        # After the data, so that a fault in the user's files is reported alike on every machine.
+        world.from_leader(partial(_check_disk, job, plan, state.iter))
 
         torch.manual_seed(state.run.seed)
         build = partial(FastNet, device=device, precision=precision)
@@ -100,12 +105,9 @@ def open_solver(job: Job, world: World) -> Iterator[Solver]:
         for index, test_plan in enumerate(test_plans):
             shared = shared_params(net, test_plan)
             test_net = build(test_plan, _own_weights(test_plan, net, start), shared)
-            test_streams = stack.enter_context(closing(Streams(test_plan, replace(setup, class_names=class_names))))
-            if not class_names:
-                _check_classes_line_up(streams, test_streams)
             world.copy_from_leader([t for i, t in enumerate(test_net.param_list) if i not in shared])
             batches = None if settings.test_each_epoch else settings.test_iter[index]
-            tests.append(ValidationPass(test_net, test_streams, batches, world, budget))
+            tests.append(ValidationPass(test_net, test_streams[index], batches, world, budget))
 
         writer = SnapshotWriter(job.snapshots, net, options.keep, start.superseded, start.abandoned)
         training = TrainingPass(net, streams, world, budget)

@@ -78,7 +78,8 @@ def test_bf16_learns_with_fp32_weights(train):
     assert np.any(weights_in("run_iter_50.caffemodel").view(np.uint32) & 0xFFFF)
 
 
-def test_a_missing_net_or_database_gives_the_command_that_makes_it(cli):
+def test_a_missing_net_or_database_gives_the_command_that_makes_it(cli, free_disk):
+    free_disk(10**9)  # too little for the run, but the missing data comes first
     assert "make it with: gen-prototxt --config E" in cli("train-from-prototxt", "vgg_e.prototxt", code=1).err
     cli("gen-prototxt", "--config", "E")
     error = cli("train-from-prototxt", "vgg_e.prototxt", code=1).err

@@ -192,6 +192,15 @@ def test_too_little_disk_is_found_before_the_first_step(train):
     assert names() == []
 
 
+@pytest.mark.parametrize("database", ["train_lmdb", "val_lmdb"])
+def test_missing_data_is_reported_before_a_small_disk(train, free_disk, database):
+    free_disk(0)
+    write_solver(test_iter=1, test_interval=10)
+    assert "of disk" in train(code=1).err
+    Path(database).rename("elsewhere")
+    assert f'"{database}" not found' in train(code=1).err
+
+
 def test_a_diverging_run_stops_and_saves_nothing_bad(train):
     write_solver(base_lr=1e9, weight_decay=1, snapshot=1)
     error = train(code=1).err
