@@ -41,8 +41,8 @@ class ConvBlock:
         if route == "direct":
             y = _direct_convolution(x, weight, geometry.kernel, bias, geometry.stride, geometry.pad)
             return self._pooled(y.relu_() if self.relu else y)
-        if self.pool and route == "winograd" and not (x.shape[2] % 2 or x.shape[3] % 2):
-            return winograd.convolve(x, self.filters.of(weight), bias, relu=True, pool=True)
+        if self.pool and route == "winograd" and geometry.dilation == (1, 1) and not (x.shape[2] % 2 or x.shape[3] % 2):
+            return winograd.convolve(x, self.filters.of(weight), *self._spacing, bias, relu=True, pool=True)
         return self._pooled(self.activated(x, weight, bias))
 
     def route(self, x: Tensor, weight: Tensor) -> Route:
@@ -55,18 +55,18 @@ class ConvBlock:
 
     def _choose_route(self, x: Tensor, weight: Tensor) -> Route:
         geometry = self.geometry
-        is_dense = geometry.dilation == (1, 1) and self.groups == 1
-        if is_dense and geometry.stride == geometry.pad == (1, 1) and winograd.suits(x, weight):
+        if self.groups == 1 and winograd.suits(x, weight, geometry):
             return "winograd"
         if products.suits(x, weight, geometry, self.groups):
             return "product"
+        is_dense = geometry.dilation == (1, 1) and self.groups == 1
         multiplications = len(x) * math.prod(geometry.output_sides(x.shape[2:])) * weight.numel()
         return "direct" if is_dense and x.is_cpu and multiplications <= _MOST_DIRECT_MULTIPLICATIONS else "library"
 
     def activated(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """Everything but the pooling."""
         if self.route(x, weight) == "winograd":
-            return winograd.convolve(x, self.filters.of(weight), bias, self.relu)
+            return winograd.convolve(x, self.filters.of(weight), *self._spacing, bias, self.relu)
         x, weight = channels_last(x), channels_last(weight)
         # cuDNN's fused kernels are made for tensor cores, which take channels eight at a time.
         fits_cudnn = x.is_cuda and x.dtype == torch.bfloat16 and not (weight.shape[0] % 8 or weight.shape[1] % 8)
@@ -79,9 +79,12 @@ class ConvBlock:
     def gradients(self, diff: Tensor, x: Tensor, weight: Tensor, needed: tuple[bool, ...]) -> list[Tensor | None]:
         """Of the input, the weight and the bias, from that of the convolution's own output."""
         if self.route(x, weight) == "winograd":
+            pad, dilation = self._spacing
             return [
-                winograd.convolve(diff, self.filters.of(weight, backward=True)) if needed[0] else None,
-                winograd.filter_gradient(x, diff) if needed[1] else None,
+                winograd.convolve(diff, self.filters.of(weight, backward=True), 2 * dilation - pad, dilation)
+                if needed[0]
+                else None,
+                winograd.filter_gradient(x, diff, pad, dilation) if needed[1] else None,
                 diff.sum((0, 2, 3)) if needed[2] else None,
             ]
         tensors = map(channels_last, (diff, x, weight))
@@ -92,6 +95,11 @@ class ConvBlock:
 
     def _pooled(self, y: Tensor) -> Tensor:
         return torch.max_pool2d(channels_last(y), *POOL) if self.pool else y
+
+    @property
+    def _spacing(self) -> tuple[int, int]:
+        """The padding and the dilation, which on Winograd's route are alike on both axes."""
+        return self.geometry.pad[0], self.geometry.dilation[0]
 
     @property
     def _settings(self) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]:

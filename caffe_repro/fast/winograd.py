@@ -3,6 +3,8 @@
 Winograd's F(4x4, 3x3) cuts an image into overlapping 6x6 tiles, each of which gives 4x4 outputs. In a
 transformed space each of a tile's 36 points needs only a product over channels. Work goes block by block,
 so that the transformed tiles, which are larger than the image, stay in cache.
+
+A dilation of d never mixes the d x d interleaved grids of pixels, so each of them is convolved as an image of its own.
 """
 
 import math
@@ -14,12 +16,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from caffe_repro.layers.convolution import Geometry
+
 _STEP, _SIDE = 4, 6  # between tiles, and of a tile
 _POINTS = (0, 1, -1, 0.5, -2)  # and infinity. These round less than the usual 0, 1, -1, 2, -2.
 _BIAS_POINT = _SIDE + 1  # (1, 1), which adds to every output of its tile alike
 
 # Below these, the transforms cost more than they save.
 _FEWEST_CHANNELS, _SHORTEST_SIDE, _FEWEST_PIXELS = 64, 7, 14 * 14
+_FEWEST_MULTIPLICATIONS, _FEWEST_MULTIPLICATIONS_PER_GRID = 5e7, 8e6
+_LEAST_FULL_TILES = 0.5  # the share of their outputs that lie inside the image
 
 _BLOCK_FLOATS_PER_THREAD = 2**19
 _TILES_TO_OUTWEIGH_FILTERS = 384  # in a block; with fewer, reading the filters takes longer than using them
@@ -59,15 +65,20 @@ def _empty(*shape: int) -> Tensor:
     return torch.from_numpy(np.empty(shape, np.float32))
 
 
-def suits(x: Tensor, weight: Tensor) -> bool:
-    count, _, height, width = x.shape
+def suits(x: Tensor, weight: Tensor, geometry: Geometry) -> bool:
+    dilation, sides = geometry.dilation[0], geometry.output_sides(x.shape[2:])
+    span, multiplications = _STEP * dilation, math.prod(sides) * weight.numel()
     return (
         x.is_cpu
         and x.dtype == torch.float32
-        and weight.shape[2:] == (3, 3)
+        and (geometry.kernel, geometry.stride, geometry.dilation) == ((3, 3), (1, 1), (dilation, dilation))
+        and geometry.pad in ((0, 0), geometry.dilation)
         and min(weight.shape[:2]) >= _FEWEST_CHANNELS
-        and min(height, width) >= _SHORTEST_SIDE
-        and count * height * width >= _FEWEST_PIXELS
+        and min(sides) >= _SHORTEST_SIDE
+        and len(x) * math.prod(sides) >= _FEWEST_PIXELS
+        and len(x) * multiplications >= _FEWEST_MULTIPLICATIONS
+        and multiplications / dilation**2 >= _FEWEST_MULTIPLICATIONS_PER_GRID
+        and math.prod(side / (math.ceil(side / span) * span) for side in sides) >= _LEAST_FULL_TILES
         and torch.backends.mkl.is_available()  # other libraries have not been timed on these thin products
     )
 
@@ -99,30 +110,57 @@ class FilterCache:
         return self._filters[backward]
 
 
-def convolve(x: Tensor, filters: Tensor, bias: Tensor | None = None, relu: bool = False, pool: bool = False) -> Tensor:
-    """With a padding of 1. `pool` takes 2x2 maxima, and needs even sides."""
+def convolve(
+    x: Tensor,
+    filters: Tensor,
+    pad: int,
+    dilation: int,
+    bias: Tensor | None = None,
+    relu: bool = False,
+    pool: bool = False,
+) -> Tensor:
+    """`pad` is 0, 1 or 2 times the dilation. `pool` takes 2x2 maxima, and needs even outputs and no dilation."""
+    if dilation > 1:
+        y = _interleaved(convolve(_grids(x, dilation), filters, pad // dilation, 1, bias, relu), dilation)
+        return y[:, :, : x.shape[2] + 2 * (pad - dilation), : x.shape[3] + 2 * (pad - dilation)]
     # Where a patch is all zeros, so is Caffe's sum. A tile's rounding there would pass a ReLU, and let a gradient in.
     if (bias is not None and bias.all()) or not _blank_pixels(x[:, :, ::2, ::2]).any():
-        return _convolve(x, filters, bias, relu, pool)
-    is_blank = F.max_pool2d((~_blank_pixels(x)).float(), 3, 1, 1) == 0
-    y = torch.where(is_blank, 0 if bias is None else bias[:, None, None], _convolve(x, filters, bias, False, False))
+        return _convolve(x, filters, pad, bias, relu, pool)
+    is_blank = F.max_pool2d(F.pad((~_blank_pixels(x)).float(), [pad] * 4), 3, 1) == 0
+    y = _convolve(x, filters, pad, bias, relu=False, pool=False)
+    y = torch.where(is_blank, 0 if bias is None else bias[:, None, None], y)
     y = y.relu_() if relu else y
     return F.max_pool2d(y, 2) if pool else y
+
+
+def _grids(x: Tensor, dilation: int) -> Tensor:
+    """Each image as dilation x dilation smaller ones, filled out with zeros to one size."""
+    if dilation == 1:
+        return x
+    if any(missing := (0, -x.shape[3] % dilation, 0, -x.shape[2] % dilation)):
+        x = F.pad(x, missing)
+    grids = x.unflatten(3, (-1, dilation)).unflatten(2, (-1, dilation)).permute(0, 3, 5, 2, 4, 1)
+    return grids.flatten(0, 2).permute(0, 3, 1, 2)
+
+
+def _interleaved(grids: Tensor, dilation: int) -> Tensor:
+    pixels = grids.unflatten(0, (-1, dilation, dilation)).permute(0, 4, 1, 5, 2, 3)
+    return pixels.contiguous().flatten(3, 4).flatten(1, 2).permute(0, 3, 1, 2)
 
 
 def _blank_pixels(x: Tensor) -> Tensor:
     return torch.linalg.vector_norm(x, dim=1, keepdim=True) == 0
 
 
-def _convolve(x: Tensor, filters: Tensor, bias: Tensor | None, relu: bool, pool: bool) -> Tensor:
+def _convolve(x: Tensor, filters: Tensor, pad: int, bias: Tensor | None, relu: bool, pool: bool) -> Tensor:
     x = x.permute(0, 2, 3, 1)
-    count, height, width, _ = x.shape
+    count, height, width = len(x), x.shape[1] + 2 * pad - 2, x.shape[2] + 2 * pad - 2
     rows, columns, channels = math.ceil(height / _STEP), math.ceil(width / _STEP), filters.shape[2]
     shrink = 2 if pool else 1
     side = _STEP // shrink
     y = _empty(count, rows, side, columns, side, channels)
-    for images, strip in _blocks(x, channels):
-        tiles = _transformed_tiles(x[images], strip)
+    for images, strip in _blocks(count, rows, columns, max(filters.shape[1:])):
+        tiles = _transformed_tiles(x[images], strip, columns, pad)
         products = torch.bmm(tiles, filters, out=_scratch(0, *tiles.shape[:2], channels))
         if bias is not None:
             products[_BIAS_POINT] += bias
@@ -140,47 +178,45 @@ def _convolve(x: Tensor, filters: Tensor, bias: Tensor | None, relu: bool, pool:
     return whole_tiles[:, : height // shrink, : width // shrink].permute(0, 3, 1, 2)
 
 
-def filter_gradient(x: Tensor, diff: Tensor) -> Tensor:
+def filter_gradient(x: Tensor, diff: Tensor, pad: int, dilation: int) -> Tensor:
     """The transpose of `convolve` in its weights."""
-    x, diff = x.permute(0, 2, 3, 1), diff.permute(0, 2, 3, 1)
+    x, diff = (_grids(images, dilation).permute(0, 2, 3, 1) for images in (x, diff))
     inputs, outputs = x.shape[3], diff.shape[3]
+    rows, columns = (math.ceil(side / _STEP) for side in diff.shape[1:3])
     sums = _empty(_SIDE**2, outputs, inputs)
-    for number, (images, strip) in enumerate(_blocks(x, outputs)):
-        tiles = _padded(diff[images], strip, border=0).unflatten(2, (-1, _STEP)).unflatten(1, (-1, _STEP))
+    for number, (images, strip) in enumerate(_blocks(len(x), rows, columns, max(inputs, outputs))):
+        tiles = _padded(diff[images], strip, columns).unflatten(2, (-1, _STEP)).unflatten(1, (-1, _STEP))
         tiles = _on_both_axes(_TO_OUTPUT.t(), _gathered(tiles.permute(4, 2, 0, 1, 3, 5), 2), 2)
-        tiles = tiles.view(_SIDE**2, -1, outputs)
-        sums.baddbmm_(tiles.transpose(1, 2), _transformed_tiles(x[images], strip), beta=min(number, 1))
+        of_data = _transformed_tiles(x[images], strip, columns, pad // dilation)
+        sums.baddbmm_(tiles.view(_SIDE**2, -1, outputs).transpose(1, 2), of_data, beta=min(number, 1))
     return (_OF_FILTER.t() @ sums.flatten(1)).view(3, 3, outputs, inputs).permute(2, 3, 0, 1).contiguous()
 
 
-def _blocks(x: Tensor, output_channels: int) -> Iterator[tuple[slice, range]]:
+def _blocks(count: int, rows: int, columns: int, channels: int) -> Iterator[tuple[slice, range]]:
     """Some whole images, or a strip of one image's tile rows. From here on, tensors are NHWC."""
-    count, height, width, channels = x.shape
-    rows, columns = math.ceil(height / _STEP), math.ceil(width / _STEP)
-    widest = max(channels, output_channels)
-    in_cache = _BLOCK_FLOATS_PER_THREAD * torch.get_num_threads() // (_SIDE**2 * widest)
-    block_rows = math.ceil(max(in_cache, min(_TILES_TO_OUTWEIGH_FILTERS, widest)) / columns)
+    in_cache = _BLOCK_FLOATS_PER_THREAD * torch.get_num_threads() // (_SIDE**2 * channels)
+    block_rows = math.ceil(max(in_cache, min(_TILES_TO_OUTWEIGH_FILTERS, channels)) / columns)
     images, strips = max(1, block_rows // rows), math.ceil(rows / block_rows)
     for first in range(0, count, images):
         for strip in range(strips):
             yield slice(first, first + images), range(rows * strip // strips, rows * (strip + 1) // strips)
 
 
-def _padded(x: Tensor, strip: range, border: int) -> Tensor:
-    """The strip's pixels, filled out with zeros to whole tiles and a border."""
+def _padded(x: Tensor, strip: range, columns: int, pad: int = 0, overlap: int = 0) -> Tensor:
+    """The pixels of the strip's tiles, with zeros where those reach outside the image."""
     count, height, width, channels = x.shape
-    top, bottom = strip.start * _STEP - border, strip.stop * _STEP + border
-    padded = _scratch(0, count, bottom - top, math.ceil(width / _STEP) * _STEP + 2 * border, channels)
+    top, bottom = strip.start * _STEP - pad, strip.stop * _STEP + overlap - pad
+    padded = _scratch(0, count, bottom - top, columns * _STEP + overlap, channels)
     first, last = max(top, 0) - top, min(bottom, height) - top
-    padded[:, first:last, border : border + width] = x[:, first + top : last + top]
-    for margin in (padded[:, :first], padded[:, last:], padded[:, :, :border], padded[:, :, border + width :]):
+    padded[:, first:last, pad : pad + width] = x[:, first + top : last + top]
+    for margin in (padded[:, :first], padded[:, last:], padded[:, :, :pad], padded[:, :, pad + width :]):
         margin.zero_()
     return padded
 
 
-def _transformed_tiles(x: Tensor, strip: range) -> Tensor:
+def _transformed_tiles(x: Tensor, strip: range, columns: int, pad: int) -> Tensor:
     """As (points, tiles, channels), in scratch slot 1."""
-    padded = _padded(x, strip, border=1)
+    padded = _padded(x, strip, columns, pad, overlap=_SIDE - _STEP)
     # Rows first, while they are long and overlap without a copy.
     overlapping = padded.flatten(2).unfold(1, _SIDE, _STEP).transpose(2, 3)
     bands = _scratch(1, *overlapping.shape)

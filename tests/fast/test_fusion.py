@@ -21,6 +21,12 @@ from tests.support.oracle import relative_error
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
+@pytest.fixture(autouse=True)
+def _winograd_even_where_it_does_not_pay(monkeypatch):
+    for threshold in ("_FEWEST_MULTIPLICATIONS", "_FEWEST_MULTIPLICATIONS_PER_GRID"):
+        monkeypatch.setattr(winograd, threshold, 0)
+
+
 @given(
     st.sampled_from([1, 2, 7]),
     st.sampled_from([3, 64, 70]),
@@ -33,6 +39,37 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 )
 def test_any_shape(batch, channels, height, width, following, options):
     assert worst_error(block(channels, 66, following, options), (batch, channels, height, width)) < TOLERANCE["fp32"]
+
+
+@given(
+    st.sampled_from([1, 3]),
+    st.sampled_from([1, 2, 3, 4]),
+    st.booleans(),
+    st.integers(14, 40),
+    st.integers(14, 40),
+    st.sampled_from(["", RELU, RELU + POOL]),
+)
+def test_winograd_with_any_dilation_and_with_or_without_padding(batch, dilation, is_padded, rows, columns, following):
+    pad = dilation * is_padded
+    file = block(64, 66, following, f"kernel_size: 3 pad: {pad} dilation: {dilation}")
+    shape = (batch, 64, *(side + 2 * (dilation - pad) for side in (rows, columns)))
+    with (
+        patch.object(winograd, "_LEAST_FULL_TILES", 0),
+        patch.object(winograd, "_BLOCK_FLOATS_PER_THREAD", 1),  # so that images are cut into strips
+        patch.object(winograd, "filter_gradient", wraps=winograd.filter_gradient) as spy,
+    ):
+        assert worst_error(file, shape) < TOLERANCE["fp32"]
+    assert spy.called == torch.backends.mkl.is_available()
+
+
+@pytest.mark.parametrize(
+    "options", ["pad: 2", "pad: [1, 0]", "pad: 1 dilation: 2", "dilation: [1, 2]", "pad: 12 dilation: 12", "group: 2"]
+)
+def test_spacings_that_winograd_does_not_take(options):
+    with patch.object(winograd, "convolve") as spy:
+        file = block(128, 128, RELU, f"kernel_size: 3 {options}")
+        assert worst_error(file, (1, 128, 20, 20)) < TOLERANCE["fp32"]
+    assert not spy.called
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -61,6 +98,23 @@ def test_each_route(route, shape, outputs):
     with patch.object(ConvBlock, "_choose_route", autospec=True, side_effect=ConvBlock._choose_route) as spy:
         assert worst_error(block(shape[1], outputs, RELU + POOL), shape) < TOLERANCE["fp32"]
     assert ConvBlock._choose_route(*spy.call_args.args) == route
+
+
+@pytest.mark.parametrize(
+    ("channels", "side", "spacing", "pays"),
+    [
+        (512, 14, "pad: 1", True),  # VGG's conv5
+        (512, 41, "pad: 2 dilation: 2", True),  # DeepLab's
+        (128, 30, "pad: 0", True),
+        (64, 16, "pad: 1", False),
+        (128, 64, "pad: 16 dilation: 16", False),
+    ],
+)
+def test_winograd_is_kept_for_layers_that_repay_its_transforms(monkeypatch, channels, side, spacing, pays):
+    monkeypatch.undo()
+    net = load_net(block(channels, channels, options=f"kernel_size: 3 {spacing}"))
+    x, geometry = torch.empty(1, channels, side, side), net.plan.layers[-1].layer.geometry
+    assert winograd.suits(x, net.param_list[0], geometry) == (pays and torch.backends.mkl.is_available())
 
 
 @pytest.mark.parametrize("options", ["num_output: 1024", "num_output: 1025 bias_term: false"])
@@ -107,15 +161,17 @@ def test_whole_nets(config, device):
 def test_an_edit_that_torch_does_not_track_is_seen(edit):
     file, x = block(64, 64), torch.randn(1, 64, 16, 16)
     net = load_net(file)
-    assert winograd.suits(x, net.param_list[0]) == torch.backends.mkl.is_available()
-    net(x)
+    with patch.object(winograd, "convolve", wraps=winograd.convolve) as spy:
+        net(x)
+    assert spy.called == torch.backends.mkl.is_available()
     edit(net.param_list[0])
     assert relative_error(net(x)["y"], reference_of(net, file)(x)["y"]) < TOLERANCE["fp32"]
 
 
 @pytest.mark.parametrize("following", [RELU, RELU + POOL])
-def test_a_blank_background_stays_exactly_zero_and_passes_no_gradient(following):
-    file, x = block(64, 64, following), torch.zeros(2, 64, 20, 20)
+@pytest.mark.parametrize("spacing", ["pad: 1", "pad: 0", "pad: 2 dilation: 2"])
+def test_a_blank_background_stays_exactly_zero_and_passes_no_gradient(spacing, following):
+    file, x = block(64, 64, following, f"kernel_size: 3 {spacing}"), torch.zeros(2, 64, 20, 20)
     x[:, :, 5:7, 9] = torch.randn(2, 64, 2)
     fast = load_net(file)
     fast.param_list[1].data.zero_()

@@ -17,7 +17,7 @@ POOL = 'layer { name: "pool" type: "Pooling" bottom: "y" top: "z" pooling_param 
 
 
 def block(channels, outputs, following="", options="kernel_size: 3 pad: 1"):
-    return parse_net(f"""input: "x" input_shape {{ dim: [1, {channels}, 8, 8] }}
+    return parse_net(f"""input: "x" input_shape {{ dim: [1, {channels}, 12, 12] }}
         layer {{ name: "conv" type: "Convolution" bottom: "x" top: "y" convolution_param {{
             num_output: {outputs} {options} weight_filler {{ type: "msra" }} bias_filler {{ type: "gaussian" }} }} }}
         {following}""")
