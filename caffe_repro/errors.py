@@ -58,8 +58,9 @@ def did_you_mean(name: str, known: Iterable[str]) -> str | None:
 
 
 def counted(count: int, noun: str) -> str:
-    """Such as "1 class" and "1,000 classes". For regular nouns."""
-    return f"{count:,} {noun}{'' if count == 1 else 'es' if noun.endswith(('s', 'ch', 'x')) else 's'}"
+    """Such as "1 class", "1,000 classes" and "2 axes"."""
+    plural = noun.removesuffix("is") + ("es" if noun.endswith(("s", "ch", "x")) else "s")
+    return f"{count:,} {noun if count == 1 else plural}"
 
 
 def some_of(names: Iterable[object], most: int = 6) -> str:

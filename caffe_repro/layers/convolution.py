@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from caffe_repro.errors import counted
 from caffe_repro.layers import sliding
 from caffe_repro.layers.base import BlobSpec, Layer, Window
 from caffe_repro.layers.inner_product import weight_and_bias
@@ -71,7 +72,7 @@ class SlidingLayer(Layer):
                 raise self.error(f"{stem}_h and {stem}_w are for 2-D input, and replace {field}", f"{stem}_h")
             return getattr(self.options, f"{stem}_h"), getattr(self.options, f"{stem}_w")
         if len(values) not in (0, 1, axes):
-            raise self.error(f"{field} has {len(values)} values for {axes} spatial axes", field)
+            raise self.error(f"{field} has {len(values)} values for {counted(axes, 'spatial axis')}", field)
         return values if len(values) == axes else (values or (default,)) * axes
 
     def top_sides(self, bottom: Shape) -> Shape:
@@ -102,7 +103,8 @@ class _Filtering(SlidingLayer):
         axis = self.read_geometry(bottom).axis
         channels, outputs, group = bottom[axis], self.require_positive("num_output"), self.options.group
         if not group or channels % group or outputs % group:
-            raise self.error(f"group {group} must divide {channels} channels and {outputs} outputs", "group")
+            problem = f"group {group} must divide {counted(channels, 'channel')} and {counted(outputs, 'output')}"
+            raise self.error(problem, "group")
         return [(*bottom[:axis], outputs, *self.top_sides(bottom))] * len(bottoms)
 
     def forward(self, *bottoms: Tensor, weight: Tensor, bias: Tensor | None = None) -> list[Tensor]:

@@ -178,7 +178,7 @@ class Crop(_Moving):
     def _offsets(self, bottom: Shape) -> list[tuple[int, int]]:
         axes, offsets = range(self.axis_in(bottom), len(bottom)), list(self.options.offset) or [0]
         if len(offsets) not in (1, len(axes)):
-            raise self.error(f"it has {len(offsets)} offsets for {len(axes)} cropped axes", "offset")
+            raise self.error(f"it has {len(offsets)} offsets for {counted(len(axes), 'cropped axis')}", "offset")
         return list(zip(axes, offsets * len(axes), strict=False))
 
 

@@ -2,6 +2,7 @@
 
 import math
 
+from caffe_repro.errors import counted
 from caffe_repro.layers.base import Layer, Window
 from caffe_repro.layers.lazy import Tensor, torch
 from caffe_repro.layers.registry import at_least, register
@@ -17,7 +18,7 @@ class ArgMax(Layer):
         count, axis = self.require_positive("top_k"), self._axis(bottom)
         choices = math.prod(bottom[1:]) if axis is None else bottom[axis]
         if count > choices:
-            raise self.error(f"top_k is {count}, but there are only {choices} values to choose from", "top_k")
+            raise self.error(f"top_k is {count}, but it has only {counted(choices, 'value')} to choose from", "top_k")
         if axis is None:
             return [(bottom[0], 1 + self.options.out_max_val, count, *[1] * (len(bottom) - 3))]
         return [(*bottom[:axis], count, *bottom[axis + 1 :])]

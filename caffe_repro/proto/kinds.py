@@ -11,6 +11,7 @@ from caffe_repro.proto import schema
 TextKind = Literal["net", "solver"]
 
 HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_ONNX_START = b"\x08"  # a solverstate starts so too, and only the name tells them apart
 _TEXT_KINDS: dict[str, TextKind] = {"NetParameter": "net", "SolverParameter": "solver"}
 
 
@@ -49,6 +50,8 @@ def checked_head(path: Path) -> bytes:
         raise CaffeReproError("the file is empty", path, hint="if it was downloaded, download it again")
     if impostor := describe_impostor(head):
         raise CaffeReproError(impostor.problem, path, impostor.hint)
+    if path.suffix == ".onnx" and head.startswith(_ONNX_START):
+        raise CaffeReproError("this is an ONNX model, not a Caffe file", path, "give the prototxt or the caffemodel")
     return head
 
 

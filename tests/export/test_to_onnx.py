@@ -49,6 +49,11 @@ def test_a_recurrent_net(export):
     assert [value.shape for value in session.get_inputs()] == [[3, "batch", 2], [3, "batch"], ["batch", 2]]
 
 
+def test_an_exported_model_is_not_taken_for_a_damaged_caffemodel(export, cli):
+    _, path = export(RECTIFIED, "onnx")
+    assert "this is an ONNX model" in cli("inspect", path.rename("model.onnx"), code=1).err
+
+
 def test_any_names_are_kept(export):
     assert_same(*export(HOSTILE_NET, "onnx"), **{HOSTILE_NAME: normal(4, 3)})
 
