@@ -32,11 +32,13 @@ _one_at_a_time = threading.Lock()
 
 class _Environment:
     def __init__(self, path: Path, shuffled: bool):
-        size = (path / DATA_FILE).stat().st_size
+        file = path / DATA_FILE
+        size = file.stat().st_size
         # Without read-ahead each page is a wait for the disk. It is wasted only on random reads that cannot be cached.
         reads_ahead = not shuffled or size < psutil.virtual_memory().total / 2
-        # No lock file, so read-only folders work.
-        self.handle = lmdb.open(str(path), readonly=True, lock=False, readahead=reads_ahead, map_size=0)
+        # No lock file, so read-only folders work. Given the folder, lmdb would still remember the inode of Caffe's
+        # lock file, and once that is deleted, refuse any database that is given the same one.
+        self.handle = lmdb.open(str(file), subdir=False, readonly=True, lock=False, readahead=reads_ahead, map_size=0)
         # Reading past the end of a cut file would kill the process with SIGBUS.
         needed = (self.handle.info()["last_pgno"] + 1) * self.handle.stat()["psize"]
         if size < needed:

@@ -118,6 +118,17 @@ def test_a_cut_database_is_an_error(cli, listed):
     assert "cut short" in cli("mean", "db", code=1).err
 
 
+def test_a_database_opens_though_its_lock_file_has_the_inode_that_an_open_ones_had(cli, listed):
+    """As happens when one that Caffe has used is deleted, and made again."""
+    for name in ("old", "new"):
+        cli("make-lmdb", "images", name)
+    Path("old/lock.mdb").touch()
+    old = open_records("old")
+    Path("old/lock.mdb").rename("new/lock.mdb")
+    assert open_records("new").record(0) == old.record(0)
+    assert sorted(file.name for file in Path("old").iterdir()) == ["caffe_repro.json", "data.mdb"]
+
+
 def test_processes_make_the_same_database_and_name_a_bad_image(cli, listed, monkeypatch):
     cli("make-lmdb", "images", "threads", "--raw")
     monkeypatch.setattr(conversion, "_FEWEST_FOR_PROCESSES", 1)
