@@ -24,7 +24,10 @@ def fuse_blocks(plan: Plan, steps: Sequence[Step], keep: Collection[Value]) -> l
     by_layer = {step.layers[0]: step for step in steps}
     for block in convolution_blocks(plan, keep):
         by_layer[block[0]] = _fused(block, [by_layer[block[0]], *(by_layer.pop(planned) for planned in block[1:])])
-    return [_ALONE.get(type(step.layers[0].layer), lambda step: step)(step) for step in by_layer.values()]
+    for planned, step in by_layer.items():
+        if (faster := _ALONE.get(type(planned.layer))) and not plan.reshapes_params(planned):
+            by_layer[planned] = faster(step)
+    return list(by_layer.values())
 
 
 def fuse_stacks(plan: Plan, steps: Sequence[Step], keep: Collection[Value], in_fp8: bool) -> list[Step]:
@@ -64,7 +67,7 @@ def _turned(step: Step) -> Step:
         return step
 
     def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
-        if not is_eager() or any(param.shape != spec.shape for param, spec in zip(params, specs, strict=True)):
+        if not is_eager():
             return step.compute(bottoms, params)
         if isinstance(layer, Recurrent):
             return layer.unrolled(products.affine, *bottoms, **{s.name: p for s, p in zip(specs, params, strict=True)})

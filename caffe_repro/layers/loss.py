@@ -3,7 +3,7 @@
 import math
 from functools import cached_property
 
-from caffe_repro.errors import counted
+from caffe_repro import errors
 from caffe_repro.layers.base import Layer, with_gradient_of
 from caffe_repro.layers.lazy import F, Tensor, torch
 from caffe_repro.layers.registry import register
@@ -185,7 +185,8 @@ class Accuracy(LabelledLayer):
     def top_shapes(self, *bottoms: Shape) -> list[Shape]:
         classes = self.classes(bottoms[0])
         if self.options.top_k > classes:
-            raise self.error(f"top_k is {self.options.top_k}, but it has only {counted(classes, 'class')}", "top_k")
+            problem = f"top_k is {self.options.top_k}, but it has only {errors.counted(classes, 'class')}"
+            raise self.error(problem, "top_k")
         return [*super().top_shapes(*bottoms), (classes,)][: len(self.node.tops)]
 
     def forward(self, scores: Tensor, labels: Tensor) -> list[Tensor]:

@@ -74,12 +74,12 @@ def _is_plain(planned: PlannedLayer) -> bool:
 
 
 def _is_convolution(plan: Plan, planned: PlannedLayer) -> bool:
-    layer, blobs = planned.layer, zip(planned.params, planned.specs, strict=True)
+    layer = planned.layer
     return (
         type(layer) is Convolution
         and (layer.geometry.axis, len(layer.geometry.kernel)) == (1, 2)
         and not layer.needs_channels_first(planned.specs[0].shape)
-        and all(plan.params[index].shape == spec.shape for index, spec in blobs)
+        and not plan.reshapes_params(planned)
     )
 
 

@@ -56,6 +56,11 @@ class Plan:
     def bottom_shapes(self, node: Node) -> list[Shape]:
         return [self.shapes[bottom] for bottom in node.bottoms]
 
+    def reshapes_params(self, planned: PlannedLayer) -> bool:
+        """Whether, by PERMISSIVE sharing, the layer sees a parameter in another shape than its owner's."""
+        blobs = zip(planned.params, planned.specs, strict=True)
+        return any(self.params[index].shape != spec.shape for index, spec in blobs)
+
     def shapes_for(self, input_shapes: Mapping[str, Shape]) -> Shapes:
         """All shapes for other inputs, which must suit the same parameters."""
         shapes = {value: input_shapes.get(name, self.shapes[value]) for name, value in self.inputs.items()}

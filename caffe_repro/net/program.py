@@ -45,8 +45,7 @@ def reference_step(plan: Plan, planned: PlannedLayer) -> Step:
     blocked = set() if plan.graph.header.force_backward else {i for i, flag in enumerate(flags) if not flag}
 
     layer, names = planned.layer, [spec.name for spec in planned.specs]
-    shapes = [spec.shape for spec in planned.specs]
-    is_reshaped = shapes != [plan.params[index].shape for index in planned.params]  # by PERMISSIVE sharing
+    shapes, is_reshaped = [spec.shape for spec in planned.specs], plan.reshapes_params(planned)
 
     def compute(bottoms: Sequence[Tensor], params: Sequence[Tensor]) -> Sequence[Tensor]:
         if blocked:

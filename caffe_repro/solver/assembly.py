@@ -87,8 +87,9 @@ def open_solver(job: Job, world: World) -> Iterator[Solver]:
         class_names = class_names or next((feed.class_names for feed in streams.feeds if feed.class_names), ())
         setup = replace(setup, class_names=class_names)
         test_streams = [stack.enter_context(closing(Streams(test_plan, setup))) for test_plan in test_plans]
-        for each in () if class_names else test_streams:
-            _check_classes_line_up(streams, each)
+        if not class_names:
+            for each in test_streams:
+                _check_classes_line_up(streams, each)
         # After the data, so that a fault in the user's files is reported alike on every machine.
         world.from_leader(partial(_check_disk, job, plan, state.iter))
 

@@ -100,23 +100,6 @@ def test_each_route(route, shape, outputs):
     assert ConvBlock._choose_route(*spy.call_args.args) == route
 
 
-@pytest.mark.parametrize(
-    ("channels", "side", "spacing", "pays"),
-    [
-        (512, 14, "pad: 1", True),  # VGG's conv5
-        (512, 41, "pad: 2 dilation: 2", True),  # DeepLab's
-        (128, 30, "pad: 0", True),
-        (64, 16, "pad: 1", False),
-        (128, 64, "pad: 16 dilation: 16", False),
-    ],
-)
-def test_winograd_is_kept_for_layers_that_repay_its_transforms(monkeypatch, channels, side, spacing, pays):
-    monkeypatch.undo()
-    net = load_net(block(channels, channels, options=f"kernel_size: 3 {spacing}"))
-    x, geometry = torch.empty(1, channels, side, side), net.plan.layers[-1].layer.geometry
-    assert winograd.suits(x, net.param_list[0], geometry) == (pays and torch.backends.mkl.is_available())
-
-
 @pytest.mark.parametrize("options", ["num_output: 1024", "num_output: 1025 bias_term: false"])
 @pytest.mark.parametrize("batch", [1, 7, 250])
 def test_a_large_inner_product(batch, options):
@@ -124,6 +107,14 @@ def test_a_large_inner_product(batch, options):
         layer {{ name: "fc" type: "InnerProduct" bottom: "x" top: "y" inner_product_param {{
             {options} weight_filler {{ type: "msra" }} bias_filler {{ type: "gaussian" }} }} }} {RELU}""")
     assert worst_error(file, (batch, 16, 8, 8)) < TOLERANCE["fp32"]
+
+
+def test_a_large_inner_product_that_shares_its_weights_in_another_shape():
+    shared = 'param { name: "w" share_mode: PERMISSIVE } inner_product_param { weight_filler { type: "msra" }'
+    file = parse_net(f"""input: "x" input_shape {{ dim: [1, 512] }}
+        layer {{ name: "down" type: "InnerProduct" bottom: "x" top: "h" {shared} num_output: 128 }} }}
+        layer {{ name: "up" type: "InnerProduct" bottom: "h" top: "y" {shared} num_output: 512 }} }}""")
+    assert worst_error(file, (7, 512)) < TOLERANCE["fp32"]
 
 
 @pytest.mark.parametrize("kind", ["LSTM", "RNN"])

@@ -24,7 +24,7 @@ FAULTS = [
     ("Crop", "x small", "crop_param { offset: 4 }", "at offset 4 does not fit"),
     ("Crop", "x small", "crop_param { offset: [0, 0, 0] }", "3 offsets for 2"),
     ("Deconvolution", "x", "convolution_param { num_output: 1 kernel_size: 1 pad: 3 }", "leaves nothing"),
-    ("DummyData", "", "", "0 shape values for 1 top"),
+    ("DummyData", "", "", r"0 shape values for 1 top\b"),
     ("DummyData", "", 'dummy_data_param { shape {} data_filler { type: "gauss" } }', "unknown filler"),
     ("Eltwise", "x small", "", r'"x" \(2x4x6x6\) and "small" \(2x4x3x3\)'),
     ("Eltwise", "x x", "eltwise_param { coeff: 1 }", "1 coeff value for 2"),
@@ -48,7 +48,7 @@ FAULTS = [
     ("Reshape", "flat", "reshape_param { shape { dim: [0, 0, 0] } }", "no axis to copy"),
     ("SPP", "small", "spp_param { pyramid_height: 3 }", "4x4 bins"),
     ("Scale", "x", "scale_param { num_axes: 4 }", "num_axes 4 does not fit"),
-    ("Slice", "x", "slice_param { slice_point: 2 }", "1 slice point for 1 top"),
+    ("Slice", "x", "slice_param { slice_point: 2 }", r"1 slice point for 1 top\b"),
     ("Tile", "x", "", "tiles is missing"),
 ]
 

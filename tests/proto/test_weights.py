@@ -105,7 +105,7 @@ def test_generations(from_caffe, generation):
     [
         ([legacy(WEIGHT, 2, 3, 1, 1), LEGACY[1]], "its weight is 2x3x1x1, but the net's is 2x3"),
         ([shaped(WEIGHT.T), shaped(BIAS)], "its weight is 3x2"),
-        ([shaped(WEIGHT)], "it has 1 blob"),
+        ([shaped(WEIGHT)], "it has 1 blob,"),
         ([], "it has 0 blobs"),
         ([{"shape": {"dim": [2, 3]}, "data": [1]}], "holds 1 value$"),
     ],

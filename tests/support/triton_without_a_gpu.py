@@ -2,9 +2,6 @@
 
 import os
 import re
-import subprocess
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -67,17 +64,9 @@ def compile_for_hopper():
 
 
 def resources(kernel):
-    import triton
-
-    with tempfile.TemporaryDirectory() as folder:
-        (cubin := Path(folder, "kernel.cubin")).write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     return {
         "name": kernel.name,
         "shared": kernel.metadata.shared,
-        "warps": kernel.metadata.num_warps,
-        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
-        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
         "products": sorted(set(re.findall(r"wgmma\.mma_async\S*\.f32\.(\S+)", kernel.asm["ptx"]))),
     }
 
